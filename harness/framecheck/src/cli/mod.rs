@@ -1,0 +1,47 @@
+//! The command line.
+
+mod inspect;
+mod list;
+mod options;
+mod output;
+mod run;
+mod show;
+mod trace;
+
+use clap::Parser;
+use framecheck::Error;
+
+pub use self::output::complain;
+
+/// Checks stack unwinders at every instruction of JIT code.
+#[derive(Parser)]
+#[command(
+    name = "framecheck",
+    version,
+    after_help = "Exit status: 0 every judged stop was exact; 1 some were not, or an `expect` failed;\n2 bad usage or input, or a missing tool; 3 a fault of the harness, or nothing judged."
+)]
+pub enum Command {
+    /// Run the built-in suite, or these case files and folders
+    Run(run::Run),
+    /// Step a real program, and judge each stop
+    Trace(trace::Trace),
+    /// Show each instruction of a case beside its rule and verdict
+    Show(show::Show),
+    /// Decode the LLVM stack maps in an ELF file or a bare section
+    Inspect(inspect::Inspect),
+    /// List what there is, one a line, the name first
+    List(list::List),
+}
+
+impl Command {
+    /// Returns the exit status.
+    pub fn execute(self) -> Result<u8, Error> {
+        match self {
+            Self::Run(command) => command.execute(),
+            Self::Trace(command) => command.execute(),
+            Self::Show(command) => command.execute(),
+            Self::Inspect(command) => command.execute().map(|()| 0),
+            Self::List(command) => command.execute().map(|()| 0),
+        }
+    }
+}

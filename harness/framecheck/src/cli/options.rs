@@ -1,0 +1,118 @@
+//! Options that several commands share.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use framecheck::unwinder::{Registered, UNWINDERS, Unwinder};
+use framecheck::{Error, Outcome, report};
+use framecheck_recording::{Arch, RecordKind};
+use framecheck_synth::{DIALECTS, Dialect};
+
+/// Which architectures and dialects to run.
+#[derive(Args)]
+pub struct Cells {
+    /// The instruction set
+    #[arg(long, default_value = Arch::HOST.name(), value_parser = PossibleValuesParser::new(Arch::ALL.map(Arch::name).into_iter().chain(["all"])))]
+    arch: String,
+    /// A runtime, or one version of it (repeatable) [default: all]
+    #[arg(long, value_name = "NAME[@VERSION]", value_parser = runtime)]
+    runtime: Vec<String>,
+}
+
+fn names(text: &str, dialect: &Dialect) -> bool {
+    text == dialect.runtime || text == dialect.to_string()
+}
+
+fn runtime(text: &str) -> Result<String, String> {
+    if DIALECTS.iter().any(|dialect| names(text, dialect)) {
+        return Ok(text.into());
+    }
+    Err(format!(
+        "expected one of: {}",
+        DIALECTS.iter().map(Dialect::to_string).collect::<Vec<_>>().join(", ")
+    ))
+}
+
+impl Cells {
+    pub fn chosen(&self) -> Vec<(Arch, &'static Dialect)> {
+        let arches = Arch::ALL.into_iter().filter(|arch| self.arch == "all" || self.arch == arch.name());
+        let wanted = |dialect: &&Dialect| {
+            self.runtime.is_empty() || self.runtime.iter().any(|text| names(text, dialect))
+        };
+        arches.flat_map(|arch| DIALECTS.iter().filter(wanted).map(move |dialect| (arch, dialect))).collect()
+    }
+}
+
+pub fn unwinder_parser() -> impl TypedValueParser<Value = &'static Registered> {
+    PossibleValuesParser::new(UNWINDERS.iter().map(|unwinder| unwinder.name))
+        .try_map(|name| UNWINDERS.iter().find(|unwinder| unwinder.name == name).ok_or("no such unwinder"))
+}
+
+/// Whom to grade, and how to report it.
+#[derive(Args)]
+pub struct Grading {
+    /// The unwinder to grade (repeatable)
+    #[arg(long, value_name = "NAME", default_value = "core", value_parser = unwinder_parser())]
+    unwinder: Vec<&'static Registered>,
+    /// Also write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Show every failure in full
+    #[arg(long)]
+    pub all_failures: bool,
+}
+
+impl Grading {
+    /// A new instance of each chosen unwinder.
+    pub fn unwinders(&self) -> Vec<Box<dyn Unwinder>> {
+        let is_first = |(index, chosen): &(usize, &&Registered)| {
+            self.unwinder[..*index].iter().all(|other| other.name != chosen.name)
+        };
+        self.unwinder.iter().enumerate().filter(is_first).map(|(_, chosen)| (chosen.make)()).collect()
+    }
+
+    /// Fails now if the JSON could not be written after a long run. The file
+    /// is left as it was.
+    pub fn check_json(&self) -> Result<(), Error> {
+        let Some(path) = self.json.as_ref().filter(|path| !path.exists() || path.is_file() || path.is_dir())
+        else {
+            return Ok(());
+        };
+        let probe = if path.exists() {
+            File::options().append(true).open(path).map(drop)
+        } else {
+            File::create(path).and_then(|_| fs::remove_file(path))
+        };
+        probe.map_err(|error| Error::file("write", path, &error))
+    }
+
+    pub fn write_json(&self, outcomes: &[Outcome]) -> Result<(), Error> {
+        let Some(path) = &self.json else { return Ok(()) };
+        let text = serde_json::to_string_pretty(&report::json(outcomes))
+            .map_err(|error| Error::Harness(error.to_string()))?;
+        fs::write(path, text + "\n").map_err(|error| Error::file("write", path, &error))
+    }
+}
+
+/// What a stack map does not say of its records.
+#[derive(Args)]
+pub struct RecordKinds {
+    /// Stack map records with this id come from `stackmap` or `patchpoint`, not
+    /// `statepoint` (repeatable)
+    #[arg(long, value_name = "ID=KIND", value_parser = record_kind)]
+    pub kind: Vec<(u64, RecordKind)>,
+}
+
+fn record_kind(text: &str) -> Result<(u64, RecordKind), String> {
+    let (id, kind) = text.split_once('=').ok_or("expected ID=KIND")?;
+    let id = id.strip_prefix("0x").map_or_else(|| id.parse(), |digits| u64::from_str_radix(digits, 16));
+    let kind = match kind {
+        "statepoint" => RecordKind::Statepoint,
+        "stackmap" => RecordKind::Stackmap,
+        "patchpoint" => RecordKind::Patchpoint,
+        _ => return Err("KIND is statepoint, stackmap or patchpoint".into()),
+    };
+    Ok((id.map_err(|error| format!("ID: {error}"))?, kind))
+}

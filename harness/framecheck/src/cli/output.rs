@@ -1,0 +1,85 @@
+//! Talks to the terminal, and picks the exit status.
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::time::Duration;
+
+use framecheck::{Error, Failure, Outcome, printable};
+use framecheck_synth::CaseError;
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// Writes to standard output. A reader that has left, as `head` does, is no
+/// error.
+pub fn print(text: impl Display) -> Result<(), Error> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match write!(out, "{text}").and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Error::Input(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Shows a mistake in a case, with its source.
+pub fn point_at(error: &CaseError) {
+    // An unbroken first line keeps `file:line` whole for editors and scripts.
+    let _ =
+        miette::set_hook(Box::new(|_| Box::new(miette::MietteHandlerOpts::new().wrap_lines(false).build())));
+    eprintln!("{:?}", miette::Report::new(error.clone()));
+}
+
+pub fn complain(error: &Error) {
+    match error {
+        Error::Case(error) => point_at(error),
+        other => eprintln!("error: {}", printable(&other.to_string())),
+    }
+}
+
+/// Counts stops on standard error, if that is a terminal.
+pub fn progress() -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} {human_pos} stops in {elapsed} {msg}");
+    let bar =
+        ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(200));
+    }
+    bar
+}
+
+/// A command line that a shell reads back as `words`.
+pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    let quote = |word: &str| match shlex::try_quote(word) {
+        // Only bash and its kin can spell a control character visibly.
+        Ok(quoted) if !word.contains(char::is_control) => quoted.into_owned(),
+        _ => format!("$'{}'", word.as_bytes().escape_ascii()),
+    };
+    std::iter::once("framecheck".to_owned()).chain(words.into_iter().map(quote)).collect::<Vec<_>>().join(" ")
+}
+
+/// The `show` command for a failure in the case that `argument` names.
+pub fn show_again(argument: &str, outcome: &Outcome, failure: &Failure) -> String {
+    let runtime = format!("{}@{}", outcome.runtime, outcome.version);
+    command_line([
+        "show",
+        argument,
+        "--arch",
+        outcome.arch.name(),
+        "--runtime",
+        &runtime,
+        "--unwinder",
+        &outcome.unwinder,
+        "--at",
+        &failure.at,
+    ])
+}
+
+/// The exit status of a run that ended in `outcomes`.
+pub fn status(outcomes: &[Outcome]) -> Result<u8, Error> {
+    if !outcomes.iter().all(Outcome::passed) {
+        Ok(1)
+    } else if outcomes.iter().any(Outcome::judged_any) {
+        Ok(0)
+    } else {
+        Err(Error::Harness("no stop could be judged: no frame was seen to be built or to return".into()))
+    }
+}

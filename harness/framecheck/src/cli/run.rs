@@ -1,0 +1,93 @@
+//! `framecheck run`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use clap::Args;
+use framecheck::{CaseFile, CaseRun, Error, Job, Outcome, find_cases, printable, report, run_case};
+use rayon::prelude::*;
+
+use super::options::{Cells, Grading};
+use super::output::{point_at, print, progress, show_again, status};
+
+#[derive(Args)]
+pub struct Run {
+    /// Case files, folders of them, or names of built-in cases and folders
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    cells: Cells,
+    #[command(flatten)]
+    grading: Grading,
+    /// How many cases to run at once [default: one for each core]
+    #[arg(long, short, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+}
+
+impl Run {
+    pub fn execute(self) -> Result<u8, Error> {
+        let files = find_cases(&self.paths)?;
+        let cases = files.iter().map(CaseFile::parse).collect::<Result<Vec<_>, _>>()?;
+        self.grading.check_json()?;
+        let cells = self.cells.chosen();
+        let jobs: Vec<_> = (cells.iter())
+            .flat_map(|&(arch, dialect)| {
+                files.iter().zip(&cases).map(move |(file, case)| Job {
+                    name: &file.name,
+                    case,
+                    arch,
+                    dialect,
+                    detailed: false,
+                })
+            })
+            .collect();
+        let runs = self.run_all(&jobs)?;
+
+        for (file, run) in files.iter().zip(&runs).filter(|(_, run)| !run.idle_lines.is_empty()) {
+            let lines: Vec<_> = run.idle_lines.iter().take(8).map(u32::to_string).collect();
+            let more = if run.idle_lines.len() > lines.len() { " and more" } else { "" };
+            eprintln!(
+                "note: {}: some code never ran, from line {}{more}",
+                printable(&file.argument),
+                lines.join(", ")
+            );
+        }
+        let outcomes: Vec<Outcome> = runs.into_iter().flat_map(|run| run.outcomes).collect();
+        self.grading.write_json(&outcomes)?;
+        let argument = |outcome: &Outcome| {
+            files.iter().find(|file| file.name == outcome.case).map_or("", |file| &file.argument)
+        };
+        print(report::failures(&outcomes, self.grading.all_failures, &|outcome, failure| {
+            show_again(argument(outcome), outcome, failure)
+        }))?;
+        cases.iter().flat_map(|case| case.unmet_expects()).for_each(point_at);
+        print(report::summary(&outcomes))?;
+        status(&outcomes)
+    }
+
+    fn run_all(&self, jobs: &[Job<'_>]) -> Result<Vec<CaseRun>, Error> {
+        let threads = self.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+        let pool =
+            rayon::ThreadPoolBuilder::new().num_threads(threads.min(jobs.len())).stack_size(8 << 20).build();
+        let pool = pool.map_err(|error| Error::Harness(format!("cannot start {threads} jobs: {error}")))?;
+        let (bar, done) = (progress(), AtomicUsize::new(0));
+        let run_one = |job: &Job<'_>| {
+            let run = run_case(*job, &mut self.grading.unwinders(), &|| bar.inc(1));
+            bar.set_message(format!(
+                "({} of {} runs done)",
+                done.fetch_add(1, Ordering::Relaxed) + 1,
+                jobs.len()
+            ));
+            run.map_err(|error| match error {
+                Error::Harness(fault) => {
+                    Error::Harness(format!("{} on {} {}: {fault}", job.name, job.arch, job.dialect))
+                }
+                other => other,
+            })
+        };
+        let runs = pool.install(|| jobs.par_iter().with_max_len(1).map(run_one).collect());
+        bar.finish_and_clear();
+        runs
+    }
+}

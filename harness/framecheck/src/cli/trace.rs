@@ -1,0 +1,89 @@
+//! `framecheck trace`.
+
+use std::ffi::OsString;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use clap::Args;
+use framecheck::{Error, Failure, Outcome, printable, report, run_program};
+use framecheck_trace::{Launch, Start};
+
+use super::options::{Grading, RecordKinds};
+use super::output::{command_line, print, progress, status};
+
+#[derive(Args)]
+pub struct Trace {
+    /// Start after this long, in the thread that is busiest then
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, conflicts_with = "from")]
+    after: Option<Duration>,
+    /// Start in the first thread to reach this function [default: main, or the
+    /// entry point of a stripped program]
+    #[arg(long, value_name = "SYMBOL")]
+    from: Option<String>,
+    /// End the program after this many stops
+    #[arg(long, value_name = "N")]
+    stops: Option<NonZeroU64>,
+    #[command(flatten)]
+    grading: Grading,
+    #[command(flatten)]
+    kinds: RecordKinds,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0 to 1000000")
+}
+
+impl Trace {
+    pub fn execute(self) -> Result<u8, Error> {
+        self.grading.check_json()?;
+        let launch = Launch {
+            program: self.command[0].clone(),
+            arguments: self.command[1..].to_vec(),
+            start: self
+                .after
+                .map(Start::After)
+                .or(self.from.clone().map(Start::Function))
+                .unwrap_or(Start::Main),
+            stops: self.stops.map_or(u64::MAX, NonZeroU64::get),
+            record_kinds: self.kinds.kind.clone(),
+        };
+        let bar = progress();
+        let result = run_program(&launch, &mut self.grading.unwinders(), &|| bar.inc(1));
+        bar.finish_and_clear();
+        let (ending, outcomes) = result?;
+
+        self.grading.write_json(&outcomes)?;
+        print(report::failures(&outcomes, self.grading.all_failures, &|outcome, failure| {
+            self.again(outcome, failure)
+        }))?;
+        for outcome in &outcomes {
+            print(format_args!(
+                "{}{}",
+                report::summary(std::slice::from_ref(outcome)),
+                report::modules(outcome)
+            ))?;
+        }
+        print(format_args!("{} {ending}\n", printable(&launch.program.to_string_lossy())))?;
+        status(&outcomes)
+    }
+
+    /// Later stops give hindsight, so the trace is not cut short at the failure.
+    fn again(&self, outcome: &Outcome, _: &Failure) -> String {
+        let command: Vec<_> = self.command.iter().map(|word| word.to_string_lossy()).collect();
+        let options = [
+            ("--unwinder", Some(outcome.unwinder.clone())),
+            ("--after", self.after.map(|time| time.as_secs_f64().to_string())),
+            ("--from", self.from.clone()),
+            ("--stops", self.stops.map(|stops| stops.to_string())),
+        ];
+        let options =
+            options.iter().filter_map(|(option, value)| Some([*option, value.as_deref()?])).flatten();
+        command_line(
+            ["trace"].into_iter().chain(options).chain(["--"]).chain(command.iter().map(AsRef::as_ref)),
+        )
+    }
+}

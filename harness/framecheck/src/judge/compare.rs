@@ -1,0 +1,138 @@
+//! Compares an answer's machine frames with the truth.
+
+use std::collections::HashMap;
+
+use framecheck_recording::Frame;
+use framecheck_trace::{Base, Era, Stack};
+
+use super::Verdict;
+use crate::unwinder::{Answer, End};
+
+/// What an answer says of the frames that are older than the trace.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Claim {
+    era: usize,
+    returned: usize,
+    older: Vec<Frame>,
+    /// The outermost frame, if the answer is said to be whole.
+    ends_at: Option<Frame>,
+    /// Some caller has been compared already.
+    compared: bool,
+}
+
+pub(super) enum Finding {
+    Settled(Verdict),
+    /// Right so far. The rest needs hindsight.
+    Open(Claim),
+}
+
+impl Finding {
+    /// The more favourable of the two findings of a handover.
+    pub fn or(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Settled(a), Self::Settled(b)) => Self::Settled(a.min(b)),
+            (exact @ Self::Settled(Verdict::Exact), _) | (_, exact @ Self::Settled(Verdict::Exact)) => exact,
+            (open @ Self::Open(_), _) | (_, open @ Self::Open(_)) => open,
+        }
+    }
+}
+
+/// Compares `answer` with the frame `top` and its `callers`.
+pub(super) fn compare(top: Frame, callers: &Stack, answer: &Answer) -> Finding {
+    let whole = match answer.end {
+        End::Outermost => true,
+        End::Stopped(_) => false,
+        End::Crashed(_) => return Finding::Settled(Verdict::Crash),
+    };
+    let mut given = answer.frames.iter();
+    for expected in std::iter::once(top).chain(callers.callers()) {
+        match given.next() {
+            Some(frame) if *frame == expected => {}
+            None if !whole => return Finding::Settled(Verdict::Truncated),
+            _ => return Finding::Settled(Verdict::Wrong),
+        }
+    }
+    match (callers.base, given.as_slice()) {
+        (Base::Outermost, []) => Finding::Settled(if whole { Verdict::Exact } else { Verdict::Truncated }),
+        (Base::Outermost, _) => Finding::Settled(Verdict::Wrong),
+        (Base::Older { era, returned }, older) => Finding::Open(Claim {
+            era,
+            returned,
+            older: older.to_vec(),
+            ends_at: answer.frames.last().copied().filter(|_| whole),
+            compared: callers.callers().next().is_some(),
+        }),
+    }
+}
+
+/// Settles claims once the trace has ended.
+///
+/// Older frames that were seen to return must match. The rest must end at the
+/// thread's outermost frame and must not change, so they must be what the
+/// unwinder said at most stops.
+pub(super) struct Hindsight<'a> {
+    eras: &'a [Era],
+    /// For each era, the usual account of its unconfirmed frames.
+    usual: HashMap<usize, &'a [Frame]>,
+}
+
+impl<'a> Hindsight<'a> {
+    /// `claims` come with the number of stops at which each was made.
+    pub fn new(eras: &'a [Era], claims: impl Iterator<Item = (&'a Claim, u64)>) -> Self {
+        let mut hindsight = Self { eras, usual: HashMap::new() };
+        let mut votes: HashMap<(usize, &[Frame]), u64> = HashMap::new();
+        for (claim, stops) in claims.filter(|(claim, _)| claim.ends_at.is_some()) {
+            if let Some(rest) = hindsight.unconfirmed(claim) {
+                *votes.entry((claim.era, rest)).or_default() += stops;
+            }
+        }
+        let mut ranked: Vec<_> = votes.into_iter().map(|(account, stops)| (stops, account)).collect();
+        ranked.sort_unstable();
+        hindsight.usual = ranked.into_iter().map(|(_, account)| account).collect();
+        hindsight
+    }
+
+    fn confirmed(&self, era: usize, returned: usize) -> &'a [Frame] {
+        self.eras[era].confirmed.get(returned..).unwrap_or_default()
+    }
+
+    /// The part of `claim` that execution says nothing of, or `None` if
+    /// execution contradicts it.
+    fn unconfirmed(&self, claim: &'a Claim) -> Option<&'a [Frame]> {
+        let confirmed = self.confirmed(claim.era, claim.returned);
+        if !claim.ends_at.is_none_or(|last| self.eras[claim.era].can_end_at(last)) {
+            return None;
+        }
+        let is_short = claim.ends_at.is_none() && confirmed.starts_with(&claim.older);
+        claim.older.strip_prefix(confirmed).or(is_short.then_some(&[]))
+    }
+
+    /// The verdict, and whether it rests in part on unconfirmed frames.
+    pub fn settle(&self, claim: &'a Claim) -> (Verdict, bool) {
+        let Some(rest) = self.unconfirmed(claim) else { return (Verdict::Wrong, false) };
+        let has_origin = self.eras[claim.era].origin.is_some();
+        let confirmed = self.confirmed(claim.era, claim.returned).len();
+        let compared = claim.compared || confirmed > 0;
+        let steady = self.usual.get(&claim.era).is_none_or(|usual| {
+            if claim.ends_at.is_some() { rest == *usual } else { usual.starts_with(rest) }
+        });
+        let verdict = match claim.ends_at {
+            // Nobody knows what lies at the base of a stack of the program's own,
+            // or how far a walk there should get.
+            _ if !has_origin && claim.older.len() >= confirmed && (!steady || claim.ends_at.is_none()) => {
+                Verdict::Unknown
+            }
+            _ if !steady => Verdict::Wrong,
+            None if compared || claim.older.is_empty() => Verdict::Truncated,
+            Some(_) if compared => Verdict::Exact,
+            _ => Verdict::Unknown,
+        };
+        (verdict, verdict == Verdict::Exact && !(rest.is_empty() && has_origin))
+    }
+
+    /// The best account of the frames beneath `base`, for a report.
+    pub fn beneath(&self, base: Base) -> Vec<Frame> {
+        let Base::Older { era, returned } = base else { return Vec::new() };
+        [self.confirmed(era, returned), self.usual.get(&era).copied().unwrap_or_default()].concat()
+    }
+}

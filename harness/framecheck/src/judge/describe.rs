@@ -1,0 +1,95 @@
+//! Puts a failed stop into words.
+
+use super::compare::Hindsight;
+use super::outcome::Comparison;
+use super::panel::{Aspect, Moment, carried};
+use crate::names::{Names, printable};
+use crate::unwinder::{Answer, End, Scope};
+use framecheck_recording::Frame;
+
+/// Items that are shown before the first difference, and from it on.
+const BEFORE: usize = 2;
+const AFTER: usize = 4;
+
+/// Names the function that metadata identifies by a number.
+pub(crate) type FunctionNames<'a> = &'a dyn Fn(u64) -> Option<String>;
+
+pub(super) struct Describer<'a> {
+    pub names: &'a Names,
+    pub functions: FunctionNames<'a>,
+    pub hindsight: &'a Hindsight<'a>,
+}
+
+impl Describer<'_> {
+    pub fn comparison(&self, aspect: Aspect, moment: &Moment, answer: &Answer) -> Comparison {
+        let given = answer.logical.clone().unwrap_or_default();
+        match aspect {
+            Aspect::Frames => self.frames(moment, answer),
+            Aspect::Inlined => {
+                let actual: Vec<_> = carried(&moment.logical.scopes, &given.scopes).copied().collect();
+                window(&moment.logical.scopes, &actual, ["(no more)"; 2], |_, (frame, scope)| {
+                    format!("{} in frame {frame}", scope_text(scope, self.functions))
+                })
+            }
+            Aspect::Values => {
+                let actual: Vec<_> = carried(&moment.logical.values, &given.values).copied().collect();
+                window(&moment.logical.values, &actual, ["(no more)"; 2], |_, (frame, value)| match value {
+                    Some(value) => format!("{value:#x} in frame {frame}"),
+                    None => format!("unreadable in frame {frame}"),
+                })
+            }
+        }
+    }
+
+    fn frames(&self, moment: &Moment, answer: &Answer) -> Comparison {
+        let older = self.hindsight.beneath(moment.callers.base);
+        let expected: Vec<_> =
+            std::iter::once(moment.top).chain(moment.callers.callers()).chain(older).collect();
+        let end = match &answer.end {
+            End::Outermost => "(outermost)".to_owned(),
+            End::Stopped(why) => format!("(stopped: {})", printable(why)),
+            End::Crashed(why) => format!("(crashed: {})", printable(why)),
+        };
+        let known_end = if moment.callers.base == framecheck_trace::Base::Outermost {
+            "(outermost)"
+        } else {
+            "(up to the thread's first frame)"
+        };
+        window(&expected, &answer.frames, [known_end, &end], |index, frame: &Frame| {
+            format!(
+                "{} sp{:+}",
+                self.names.place(frame.pc, index > 0),
+                frame.sp.wrapping_sub(moment.top.sp).cast_signed()
+            )
+        })
+    }
+}
+
+/// A logical frame as `name:position`.
+pub(crate) fn scope_text(scope: &Scope, functions: FunctionNames<'_>) -> String {
+    let name = functions(scope.function).unwrap_or_else(|| format!("#{}", scope.function));
+    scope.position.map_or(name.clone(), |position| format!("{name}:{position}"))
+}
+
+/// Both lists around their first difference, each closed by its entry in `ends`.
+fn window<T: PartialEq>(
+    expected: &[T],
+    actual: &[T],
+    ends: [&str; 2],
+    show: impl Fn(usize, &T) -> String,
+) -> Comparison {
+    let equal = expected.iter().zip(actual).take_while(|(a, b)| a == b).count();
+    let skipped = equal.saturating_sub(BEFORE);
+    let side = |items: &[T], end: &str| {
+        let shown =
+            items.iter().enumerate().take(equal + AFTER).skip(skipped).map(|(index, item)| show(index, item));
+        let more = items.len().saturating_sub(equal + AFTER);
+        shown.chain([if more > 0 { format!("... {more} more {end}") } else { end.to_owned() }]).collect()
+    };
+    Comparison {
+        skipped,
+        expected: side(expected, ends[0]),
+        actual: side(actual, ends[1]),
+        differs_at: equal - skipped,
+    }
+}

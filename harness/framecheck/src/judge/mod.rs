@@ -1,0 +1,234 @@
+//! Asks each unwinder at each stop, and keeps the score.
+
+mod compare;
+mod describe;
+mod oracle;
+mod outcome;
+mod panel;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use framecheck_recording::{Arch, Process, Stop};
+use framecheck_trace::{Decoder, Era, Handover, Seen};
+
+use self::describe::Describer;
+pub(crate) use self::describe::{FunctionNames, scope_text};
+pub(crate) use self::oracle::Oracle;
+pub(crate) use self::outcome::Comparison;
+use self::outcome::ModuleCounts;
+pub use self::outcome::{Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
+use self::panel::{Aspect, Moment, Panel};
+use crate::Error;
+use crate::names::Names;
+use crate::unwinder::{Answer, End, Logical, Unwinder};
+
+/// What was run.
+pub(crate) struct Subject<'a> {
+    pub case: &'a str,
+    pub runtime: &'static str,
+    pub version: &'static str,
+    pub unmet_expects: Vec<u32>,
+    pub functions: FunctionNames<'a>,
+}
+
+/// One unwinder's outcome, and its worst verdict at each instruction.
+pub(crate) type Graded = (Outcome, HashMap<u64, Verdict>);
+
+pub(crate) struct Judge<'a> {
+    pub unwinders: &'a mut [Box<dyn Unwinder>],
+    pub names: Names,
+    /// The disassembly of each instruction that has run.
+    pub disassembly: BTreeMap<u64, String>,
+    attached: Option<(Arc<Process>, Decoder)>,
+    panels: Vec<Panel>,
+    /// Stops that may yet turn out to be in a handover.
+    waiting: VecDeque<(Moment, Vec<Answer>)>,
+    patience: usize,
+    stops: u64,
+    handover: u64,
+}
+
+impl<'a> Judge<'a> {
+    /// A stop is judged `patience` stops later, so that hindsight can reach it.
+    pub fn new(unwinders: &'a mut [Box<dyn Unwinder>], patience: usize) -> Self {
+        let panels = unwinders.iter().map(|_| Panel::default()).collect();
+        Self {
+            unwinders,
+            names: Names::default(),
+            disassembly: BTreeMap::new(),
+            attached: None,
+            panels,
+            waiting: VecDeque::new(),
+            patience,
+            stops: 0,
+            handover: 0,
+        }
+    }
+
+    /// The process, as of the latest stop.
+    pub fn process(&self) -> Option<&Process> {
+        self.attached.as_ref().map(|(process, _)| &**process)
+    }
+
+    /// Asks each unwinder about a stop, and returns their answers. `logical` is
+    /// what they should say beyond machine frames.
+    pub fn hear(&mut self, seen: &Seen<'_>, logical: Logical) -> Result<&[Answer], Error> {
+        self.prepare(&seen.stop)?;
+        if let Some(Handover { stops, after, damaged }) = &seen.handover {
+            for (moment, _) in self.waiting.iter_mut().rev().take(*stops) {
+                moment.after = Some(after.clone());
+            }
+            for (moment, _) in self.waiting.iter_mut().rev().take(*damaged) {
+                moment.is_damaged = true;
+            }
+        }
+        self.pronounce(self.patience);
+        self.stops += 1;
+        let moment = Moment {
+            number: self.stops,
+            top: seen.stop.frame(),
+            callers: seen.stack.clone(),
+            after: None,
+            is_damaged: false,
+            logical,
+        };
+        let answers = self.unwinders.iter_mut().map(|unwinder| ask(unwinder.as_mut(), &seen.stop)).collect();
+        Ok(&self.waiting.push_back_mut((moment, answers)).1)
+    }
+
+    fn prepare(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
+        let decoder = match &self.attached {
+            Some((process, decoder)) if Arc::ptr_eq(process, stop.process) => decoder,
+            _ => {
+                self.unwinders.iter_mut().try_for_each(|unwinder| unwinder.attach(stop.process))?;
+                self.names.learn(stop.process);
+                &self.attached.insert((stop.process.clone(), Decoder::new(stop.process.arch)?)).1
+            }
+        };
+        self.disassembly.entry(stop.registers.pc).or_insert_with(|| {
+            let name = |address| {
+                self.names
+                    .function(address)
+                    .map(|_| self.names.place(address, false).trim_end_matches("+0x0").to_owned())
+            };
+            decoder.text(stop, &name).unwrap_or_else(|| "(not decoded)".into())
+        });
+        Ok(())
+    }
+
+    /// Judges all but the latest `keep` stops.
+    fn pronounce(&mut self, keep: usize) {
+        for (moment, answers) in self.waiting.drain(..self.waiting.len().saturating_sub(keep)) {
+            self.handover += u64::from(moment.after.is_some());
+            let moment = Rc::new(moment);
+            for (panel, answer) in self.panels.iter_mut().zip(answers) {
+                panel.judge(&moment, answer);
+            }
+        }
+    }
+
+    /// Closes the score, with what the run has shown of older frames.
+    pub fn finish(&mut self, eras: &[Era], subject: &Subject<'_>) -> Vec<Graded> {
+        self.pronounce(0);
+        let panels = std::mem::take(&mut self.panels).into_iter().zip(&*self.unwinders);
+        let grade = |(panel, unwinder): (Panel, &_)| {
+            panel.close(eras, |panel, hindsight| {
+                let describer = Describer { names: &self.names, functions: subject.functions, hindsight };
+                self.grade(panel, Box::as_ref(unwinder), subject, &describer)
+            })
+        };
+        panels.map(grade).collect()
+    }
+
+    fn grade(
+        &self,
+        panel: &Panel,
+        unwinder: &dyn Unwinder,
+        subject: &Subject<'_>,
+        describer: &Describer<'_>,
+    ) -> Graded {
+        let (mut frames, mut instructions) = (FrameCounts::default(), FrameCounts::default());
+        let (mut worst, mut modules) = (HashMap::new(), BTreeMap::new());
+        for (&(pc, _, verdict), group) in
+            panel.groups.iter().filter(|((_, aspect, _), _)| *aspect == Aspect::Frames)
+        {
+            frames.add(verdict, group.stops);
+            worst.entry(pc).and_modify(|worst: &mut Verdict| *worst = verdict.max(*worst)).or_insert(verdict);
+            let module = self.names.module(pc);
+            let counts = modules
+                .entry(module)
+                .or_insert_with(|| ModuleCounts { module: module.into(), ..ModuleCounts::default() });
+            counts.stops += group.stops;
+            counts.frames.add(verdict, group.stops);
+        }
+        worst.values().for_each(|verdict| instructions.add(*verdict, 1));
+        let outcome = Outcome {
+            case: subject.case.into(),
+            arch: self.process().map_or(Arch::HOST, |process| process.arch),
+            runtime: subject.runtime,
+            version: subject.version,
+            unwinder: unwinder.name().into(),
+            stops: self.stops,
+            frames,
+            inlined: panel.inlined,
+            values: panel.values,
+            partial: panel.partial,
+            handover: self.handover,
+            instructions,
+            modules: modules.into_values().collect(),
+            unmet_expects: subject.unmet_expects.clone(),
+            failures: self.failures(panel, describer),
+        };
+        (outcome, worst)
+    }
+
+    fn failures(&self, panel: &Panel, describer: &Describer<'_>) -> Vec<Failure> {
+        let failed = panel.groups.iter().filter(|((.., verdict), _)| verdict.is_failure());
+        let mut failures: Vec<_> = failed
+            .filter_map(|(&(pc, aspect, verdict), group)| {
+                let (moment, answer) = &**group.first.as_ref()?;
+                Some(Failure {
+                    at: self.names.place(pc, false),
+                    instruction: self.disassembly.get(&pc)?.clone(),
+                    aspect: match aspect {
+                        Aspect::Frames => "frames",
+                        Aspect::Inlined => "inlined",
+                        Aspect::Values => "values",
+                    },
+                    verdict,
+                    stops: group.stops,
+                    first_stop: moment.number,
+                    context: self.context(pc),
+                    comparison: describer.comparison(aspect, moment, answer),
+                })
+            })
+            .collect();
+        failures
+            .sort_by_key(|failure| (std::cmp::Reverse(failure.verdict), failure.first_stop, failure.aspect));
+        failures
+    }
+
+    /// The instructions around `pc` that have run, in its own function.
+    fn context(&self, pc: u64) -> Vec<(String, String)> {
+        let first = self.disassembly.range(..=pc).rev().take(3).last().map_or(pc, |(address, _)| *address);
+        let (before, from) = (self.disassembly.range(first..pc), self.disassembly.range(pc..).take(2));
+        (before.chain(from))
+            .filter(|(address, _)| {
+                address.abs_diff(pc) < 48 && self.names.function(**address) == self.names.function(pc)
+            })
+            .map(|(address, text)| (self.names.place(*address, false), text.clone()))
+            .collect()
+    }
+}
+
+/// A panic is the unwinder's crash, and the run goes on.
+fn ask(unwinder: &mut dyn Unwinder, stop: &Stop<'_>) -> Answer {
+    catch_unwind(AssertUnwindSafe(|| unwinder.unwind(stop))).unwrap_or_else(|panic| {
+        let message =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Answer { end: End::Crashed(message.unwrap_or("a panic").into()), ..Answer::default() }
+    })
+}

@@ -1,0 +1,199 @@
+//! Verdicts, and their totals as the JSON has them.
+
+use std::fmt;
+
+use framecheck_recording::Arch;
+use serde::Serialize;
+
+/// A verdict on the machine frames of one stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// Every frame's pc and sp is right, and the stack is whole.
+    Exact,
+    /// The truth cannot tell.
+    Unknown,
+    /// A true prefix, and the unwinder said that it stopped early.
+    Truncated,
+    /// A frame is wrong, or a short stack was reported as whole.
+    Wrong,
+    /// The unwinder crashed.
+    Crash,
+}
+
+impl Verdict {
+    /// Whether it makes a run fail.
+    pub fn is_failure(self) -> bool {
+        self >= Self::Truncated
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Stops by their verdict on machine frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[expect(missing_docs, reason = "each is named for its verdict")]
+pub struct FrameCounts {
+    pub exact: u64,
+    pub truncated: u64,
+    pub wrong: u64,
+    pub crash: u64,
+    pub timeout: u64,
+    pub unknown: u64,
+    pub unclaimed: u64,
+}
+
+impl FrameCounts {
+    pub(crate) fn add(&mut self, verdict: Verdict, stops: u64) {
+        *match verdict {
+            Verdict::Exact => &mut self.exact,
+            Verdict::Unknown => &mut self.unknown,
+            Verdict::Truncated => &mut self.truncated,
+            Verdict::Wrong => &mut self.wrong,
+            Verdict::Crash => &mut self.crash,
+        } += stops;
+    }
+
+    /// Each count with its name.
+    pub fn named(&self) -> [(&'static str, u64); 7] {
+        let Self { exact, truncated, wrong, crash, timeout, unknown, unclaimed } = *self;
+        [
+            ("exact", exact),
+            ("truncated", truncated),
+            ("wrong", wrong),
+            ("crash", crash),
+            ("timeout", timeout),
+            ("unknown", unknown),
+            ("unclaimed", unclaimed),
+        ]
+    }
+
+    /// The stops that make a run fail.
+    pub fn failed(&self) -> u64 {
+        self.truncated + self.wrong + self.crash + self.timeout
+    }
+}
+
+/// Stops by their verdict on inlined frames, or on recorded values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct LogicalCounts {
+    /// Right in every frame for which the format carries them.
+    pub exact: u64,
+    /// Wrong in some such frame.
+    pub wrong: u64,
+    /// There is no such frame, or nothing to compare.
+    pub unjudged: u64,
+}
+
+impl LogicalCounts {
+    pub(crate) fn add(&mut self, is_exact: Option<bool>) {
+        *match is_exact {
+            Some(true) => &mut self.exact,
+            Some(false) => &mut self.wrong,
+            None => &mut self.unjudged,
+        } += 1;
+    }
+
+    /// Each count with its name.
+    pub fn named(&self) -> [(&'static str, u64); 3] {
+        [("exact", self.exact), ("wrong", self.wrong), ("unjudged", self.unjudged)]
+    }
+}
+
+/// The stops in one file's code.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct ModuleCounts {
+    /// The file's name.
+    pub module: String,
+    /// How many there were.
+    pub stops: u64,
+    /// Their verdicts.
+    pub frames: FrameCounts,
+}
+
+/// The stops at one instruction that failed in one way.
+#[derive(Clone, Debug, Serialize)]
+pub struct Failure {
+    /// The instruction, as `function+0x1c`.
+    pub at: String,
+    /// Its disassembly.
+    pub instruction: String,
+    /// What was judged: `frames`, `inlined` or `values`.
+    pub aspect: &'static str,
+    /// The verdict.
+    pub verdict: Verdict,
+    /// How many stops had it.
+    pub stops: u64,
+    /// The number of the first, from 1. The rest of this describes that stop.
+    pub first_stop: u64,
+    /// The instructions around it, as place and disassembly.
+    #[serde(skip)]
+    pub context: Vec<(String, String)>,
+    /// Both sides, from a little before their first difference.
+    #[serde(skip)]
+    pub comparison: Comparison,
+}
+
+/// Expected and actual items, ready to print side by side.
+#[derive(Clone, Debug, Default)]
+pub struct Comparison {
+    /// How many equal items are left out before these.
+    pub skipped: usize,
+    /// What the truth says.
+    pub expected: Vec<String>,
+    /// What the unwinder said.
+    pub actual: Vec<String>,
+    /// The index in both of the first difference.
+    pub differs_at: usize,
+}
+
+/// What one unwinder did on one program.
+#[derive(Clone, Debug, Serialize)]
+pub struct Outcome {
+    /// The case's name, or the real program's.
+    pub case: String,
+    /// The instruction set.
+    pub arch: Arch,
+    /// The runtime.
+    pub runtime: &'static str,
+    /// Its version, or `unknown`.
+    pub version: &'static str,
+    /// The unwinder's name.
+    pub unwinder: String,
+    /// How many stops there were. Each group of counts adds up to this.
+    pub stops: u64,
+    /// Verdicts on machine frames.
+    pub frames: FrameCounts,
+    /// Verdicts on inlined frames.
+    pub inlined: LogicalCounts,
+    /// Verdicts on the values that safepoints record.
+    pub values: LogicalCounts,
+    /// Exact stops whose oldest frames were never seen to return.
+    pub partial: u64,
+    /// Stops at which two stacks were accepted.
+    pub handover: u64,
+    /// Distinct instructions, each by its worst verdict on machine frames.
+    pub instructions: FrameCounts,
+    /// The stops by the file that they were in.
+    pub modules: Vec<ModuleCounts>,
+    /// The lines of the case whose `expect` does not hold.
+    pub unmet_expects: Vec<u32>,
+    /// The worst first.
+    pub failures: Vec<Failure>,
+}
+
+impl Outcome {
+    /// Whether every judged stop was exact and every `expect` held.
+    pub fn passed(&self) -> bool {
+        self.frames.failed() + self.inlined.wrong + self.values.wrong == 0 && self.unmet_expects.is_empty()
+    }
+
+    /// Whether any stop could be judged.
+    pub fn judged_any(&self) -> bool {
+        self.frames.exact + self.frames.failed() > 0
+    }
+}

@@ -1,0 +1,133 @@
+//! One unwinder's score.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use framecheck_recording::Frame;
+use framecheck_trace::{Era, Stack};
+
+use super::compare::{Claim, Finding, Hindsight, compare};
+use super::{LogicalCounts, Verdict};
+use crate::unwinder::{Answer, End, Logical};
+
+/// The truth at one stop.
+pub(super) struct Moment {
+    /// From 1.
+    pub number: u64,
+    pub top: Frame,
+    pub callers: Stack,
+    /// The other callers that are right, during a handover.
+    pub after: Option<Stack>,
+    /// A throw was overwriting the callers' saved registers.
+    pub is_damaged: bool,
+    /// Inlined frames and values, where the format carries them.
+    pub logical: Logical,
+}
+
+/// What a verdict is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Aspect {
+    Frames,
+    Inlined,
+    Values,
+}
+
+/// Stops at one instruction that fared alike, with the first unless it passed.
+pub(super) struct Group {
+    pub stops: u64,
+    pub first: Option<Rc<(Rc<Moment>, Answer)>>,
+}
+
+impl Group {
+    pub fn first_stop(&self) -> u64 {
+        self.first.as_ref().map_or(u64::MAX, |first| first.0.number)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Panel {
+    pub groups: HashMap<(u64, Aspect, Verdict), Group>,
+    /// By claim, then by instruction.
+    open: HashMap<Claim, HashMap<u64, Group>>,
+    pub inlined: LogicalCounts,
+    pub values: LogicalCounts,
+    pub partial: u64,
+}
+
+impl Panel {
+    pub fn judge(&mut self, moment: &Rc<Moment>, answer: Answer) {
+        let mut finding = compare(moment.top, &moment.callers, &answer);
+        if let Some(after) = &moment.after {
+            finding = finding.or(compare(moment.top, after, &answer));
+        }
+        if moment.is_damaged && !matches!(answer.end, End::Crashed(_)) {
+            let is_exact = matches!(finding, Finding::Settled(Verdict::Exact));
+            finding = Finding::Settled(if is_exact { Verdict::Exact } else { Verdict::Unknown });
+        }
+        // Without the machine frames, nothing says which frame is which.
+        let given = answer.logical.as_ref().filter(|_| matches!(finding, Finding::Settled(Verdict::Exact)));
+        let inlined = given.and_then(|given| agrees(&moment.logical.scopes, &given.scopes));
+        let values = given.and_then(|given| agrees(&moment.logical.values, &given.values));
+        self.inlined.add(inlined);
+        self.values.add(values);
+
+        let (pc, example) = (moment.top.pc, Rc::new((moment.clone(), answer)));
+        let group = |keep: bool| Group { stops: 0, first: keep.then(|| example.clone()) };
+        for (aspect, _) in [(Aspect::Inlined, inlined), (Aspect::Values, values)]
+            .into_iter()
+            .filter(|(_, exact)| *exact == Some(false))
+        {
+            self.groups.entry((pc, aspect, Verdict::Wrong)).or_insert_with(|| group(true)).stops += 1;
+        }
+        match finding {
+            Finding::Settled(verdict) => self
+                .groups
+                .entry((pc, Aspect::Frames, verdict))
+                .or_insert_with(|| group(verdict.is_failure())),
+            Finding::Open(claim) => {
+                self.open.entry(claim).or_default().entry(pc).or_insert_with(|| group(true))
+            }
+        }
+        .stops += 1;
+    }
+
+    /// Settles what needed hindsight, and hands that to `report`.
+    pub fn close<T>(mut self, eras: &[Era], report: impl FnOnce(&Self, &Hindsight<'_>) -> T) -> T {
+        let open = std::mem::take(&mut self.open);
+        let votes =
+            open.iter().map(|(claim, groups)| (claim, groups.values().map(|group| group.stops).sum()));
+        let hindsight = Hindsight::new(eras, votes);
+        for (claim, groups) in &open {
+            let (verdict, is_partial) = hindsight.settle(claim);
+            for (pc, group) in groups {
+                let settled = self
+                    .groups
+                    .entry((*pc, Aspect::Frames, verdict))
+                    .or_insert(Group { stops: 0, first: None });
+                settled.stops += group.stops;
+                if group.first_stop() < settled.first_stop() {
+                    settled.first.clone_from(&group.first);
+                }
+                self.partial += if is_partial { group.stops } else { 0 };
+            }
+        }
+        report(&self, &hindsight)
+    }
+}
+
+/// The items of `given` that belong to a frame for which any are expected.
+pub(super) fn carried<'a, T>(
+    expected: &'a [(usize, T)],
+    given: &'a [(usize, T)],
+) -> impl Iterator<Item = &'a (usize, T)> {
+    let mut frames = expected.iter().map(|(frame, _)| *frame).peekable();
+    given.iter().filter(move |(frame, _)| {
+        while frames.next_if(|next| next < frame).is_some() {}
+        frames.peek() == Some(frame)
+    })
+}
+
+/// Whether `given` is right where the format carries anything, if it does.
+fn agrees<T: PartialEq>(expected: &[(usize, T)], given: &[(usize, T)]) -> Option<bool> {
+    (!expected.is_empty()).then(|| carried(expected, given).eq(expected))
+}

@@ -1,0 +1,23 @@
+//! Checks stack unwinders at every instruction of JIT code.
+//!
+//! [`run_case`] compiles a case, steps it and grades unwinders on each stop.
+//! [`run_program`] does the same for a real program. The `framecheck` command
+//! is a thin layer over the two.
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod judge;
+mod live;
+mod names;
+pub mod report;
+mod suite;
+mod synthetic;
+pub mod unwinder;
+
+pub use error::Error;
+pub use judge::{Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
+pub use live::run_program;
+pub use names::printable;
+pub use suite::{CaseFile, built_in_cases, find_cases};
+pub use synthetic::{CaseRun, Job, Line, run_case};

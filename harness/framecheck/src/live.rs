@@ -1,0 +1,46 @@
+//! Runs a real program.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use framecheck_recording::Process;
+use framecheck_trace::{Ending, Handover, Launch, step_program};
+use object::Object;
+
+use crate::judge::{Judge, Subject};
+use crate::unwinder::{Logical, Unwinder};
+use crate::{Error, Outcome};
+
+/// Steps a program and grades `unwinders` on its machine frames. `on_stop` is
+/// called at each stop, to show progress.
+///
+/// Returns why the trace ended, and an outcome for each unwinder.
+///
+/// # Errors
+/// Fails if the program cannot be started or stepped, or has unusable metadata.
+pub fn run_program(
+    launch: &Launch,
+    unwinders: &mut [Box<dyn Unwinder>],
+    on_stop: &dyn Fn(),
+) -> Result<(Ending, Vec<Outcome>), Error> {
+    let (mut judge, mut failure) = (Judge::new(unwinders, Handover::HINDSIGHT), None);
+    let (ending, eras) = step_program(launch, &mut |seen| {
+        on_stop();
+        // A real program has no witness of its inlined frames.
+        failure = judge.hear(&seen, Logical::default()).err();
+        if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    failure.map_or(Ok(()), Err)?;
+    let name = Path::new(&launch.program).file_name().unwrap_or_default().to_string_lossy();
+    let runtime = judge.process().map_or("native", runtime_of);
+    let subject =
+        Subject { case: &name, runtime, version: "unknown", unmet_expects: Vec::new(), functions: &|_| None };
+    Ok((ending, judge.finish(&eras, &subject).into_iter().map(|(outcome, _)| outcome).collect()))
+}
+
+fn runtime_of(process: &Process) -> &'static str {
+    let has_stack_maps = |file: &[u8]| {
+        object::File::parse(file).is_ok_and(|file| file.section_by_name(".llvm_stackmaps").is_some())
+    };
+    if process.modules.iter().any(|module| has_stack_maps(&module.file)) { "llvm" } else { "native" }
+}

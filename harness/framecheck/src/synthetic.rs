@@ -1,0 +1,195 @@
+//! Runs one case in one dialect on one architecture.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use framecheck_recording::Arch;
+use framecheck_synth::{Built, Case, Dialect, Role};
+use framecheck_trace::{Seen, Stepper, step_image};
+
+use crate::judge::{FunctionNames, Judge, Oracle, Subject, scope_text};
+use crate::names::Names;
+use crate::unwinder::{Answer, Unwinder};
+use crate::{Error, Outcome, Verdict};
+
+/// What to run.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    /// The case's name in results.
+    pub name: &'a str,
+    /// The case.
+    pub case: &'a Case,
+    /// The instruction set.
+    pub arch: Arch,
+    /// The runtime and version.
+    pub dialect: &'static Dialect,
+    /// Whether to fill in [`CaseRun::listing`] and [`CaseRun::work_stacks`].
+    pub detailed: bool,
+}
+
+/// One static instruction, as the first unwinder fared there.
+#[derive(Clone, Debug)]
+pub struct Line {
+    /// Its function.
+    pub function: String,
+    /// Its offset there.
+    pub offset: u64,
+    /// Its disassembly, or why there is none.
+    pub text: String,
+    /// The rule that the unwinder used.
+    pub rule: String,
+    /// The inlined frames that the unwinder reported here, or at the return
+    /// address if this is a call.
+    pub scopes: String,
+    /// The worst verdict, or `None` if it never ran.
+    pub verdict: Option<Verdict>,
+}
+
+/// The results of a [`Job`].
+#[derive(Clone, Debug)]
+pub struct CaseRun {
+    /// One for each unwinder.
+    pub outcomes: Vec<Outcome>,
+    /// The case's lines that have an instruction which never ran.
+    pub idle_lines: Vec<u32>,
+    /// Every instruction and piece of padding, in address order.
+    pub listing: Vec<Line>,
+    /// The first unwinder's distinct stacks at the start of `work` statements, in
+    /// order of appearance, with how often each was seen.
+    pub work_stacks: Vec<(String, u64)>,
+}
+
+/// What the first unwinder said, kept for listings and snapshots.
+#[derive(Default)]
+struct Details {
+    /// By the index of the instruction.
+    rules: HashMap<usize, String>,
+    scopes: HashMap<usize, String>,
+    /// The order of appearance and the count.
+    work_stacks: HashMap<String, (usize, u64)>,
+}
+
+/// Compiles the case, steps it and grades `unwinders`. `on_stop` is called at
+/// each stop, to show progress.
+///
+/// # Errors
+/// Fails if the case cannot be compiled or stepped, or if the witnesses of its
+/// logical frames disagree.
+pub fn run_case(
+    job: Job<'_>,
+    unwinders: &mut [Box<dyn Unwinder>],
+    on_stop: &dyn Fn(),
+) -> Result<CaseRun, Error> {
+    let built = job.dialect.build(job.case, job.arch)?;
+    let functions = |id| job.case.name_of_id(id).map(str::to_owned);
+    // No statement hands over, so no verdict has to wait.
+    let (mut judge, mut oracle) = (Judge::new(unwinders, 0), Oracle::new(job.case, &built.witness));
+    let (mut ran, mut details, mut failure) =
+        (vec![false; built.witness.notes.len()], Details::default(), None);
+    let mut observe = |seen: &Seen<'_>| {
+        let (index, logical) = oracle.observe(seen)?;
+        let answer = judge.hear(seen, logical)?.first().filter(|_| job.detailed).cloned();
+        ran[index] = true;
+        if let Some(answer) = answer {
+            details.rules.entry(index).or_insert_with(|| judge.unwinders[0].explain(&seen.stop));
+            details.note(&built, index, &answer, &judge.names, &functions);
+        }
+        on_stop();
+        Ok::<_, Error>(())
+    };
+    step_image(&built.image, Stepper::best_for(job.arch), &mut |seen| {
+        failure = observe(&seen).err();
+        if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    failure.map_or_else(|| oracle.finish(), Err)?;
+
+    let unmet_expects = job.case.unmet_expects().iter().map(|expect| expect.line).collect();
+    let subject = Subject {
+        case: job.name,
+        runtime: job.dialect.runtime,
+        version: job.dialect.version,
+        unmet_expects,
+        functions: &functions,
+    };
+    let (outcomes, verdicts): (Vec<_>, Vec<_>) = judge.finish(&[], &subject).into_iter().unzip();
+    let idle = built.witness.notes.iter().zip(&ran).filter(|(note, ran)| !**ran && !note.role.is_dead());
+    let mut idle_lines: Vec<_> = idle.map(|(note, _)| note.line).collect();
+    idle_lines.sort_unstable();
+    idle_lines.dedup();
+    let listing =
+        verdicts.first().filter(|_| job.detailed).map(|verdicts| details.listing(&built, &judge, verdicts));
+    let mut work_stacks: Vec<_> = details.work_stacks.into_iter().collect();
+    work_stacks.sort_by_key(|(_, (order, _))| *order);
+    let work_stacks = work_stacks.into_iter().map(|(stack, (_, count))| (stack, count)).collect();
+    Ok(CaseRun { outcomes, idle_lines, listing: listing.unwrap_or_default(), work_stacks })
+}
+
+impl Details {
+    fn note(
+        &mut self,
+        built: &Built,
+        index: usize,
+        answer: &Answer,
+        names: &Names,
+        functions: FunctionNames<'_>,
+    ) {
+        let scopes = answer.logical.as_ref().map_or(&[][..], |logical| &logical.scopes);
+        let mut by_frame = scopes.chunk_by(|a, b| a.0 == b.0).peekable();
+        let mut stack = Vec::new();
+        for (number, frame) in answer.frames.iter().enumerate() {
+            let inside = frame.pc.saturating_sub((number > 0).into());
+            stack.push(match by_frame.next_if(|scopes| scopes[0].0 == number) {
+                Some(scopes) => {
+                    let text = scopes
+                        .iter()
+                        .map(|(_, scope)| scope_text(scope, functions))
+                        .collect::<Vec<_>>()
+                        .join(" ");
+                    self.scopes.extend(built.witness.index_of(inside).map(|index| (index, text.clone())));
+                    text
+                }
+                None => names.function(inside).map_or("?".into(), |(name, _)| name),
+            });
+        }
+        if built.witness.notes[index].role == Role::WorkStart {
+            let runs = stack.chunk_by(|a, b| a == b).map(|run| {
+                if run.len() > 2 { format!("{} x{}", run[0], run.len()) } else { run.join(" | ") }
+            });
+            let text = format!(
+                "line {:<3} {}",
+                built.witness.notes[index].line,
+                runs.collect::<Vec<_>>().join(" | ")
+            );
+            let order = self.work_stacks.len();
+            self.work_stacks.entry(text).or_insert((order, 0)).1 += 1;
+        }
+    }
+
+    fn listing(&mut self, built: &Built, judge: &Judge<'_>, verdicts: &HashMap<u64, Verdict>) -> Vec<Line> {
+        let mut function = (String::new(), 0);
+        let lines = built.witness.notes.iter().enumerate().map(|(index, note)| {
+            function = judge.names.function(note.address).unwrap_or(function.clone());
+            let text = match note.role {
+                Role::Padding => format!("(dead: {} bytes of padding)", note.length),
+                _ => judge
+                    .disassembly
+                    .get(&note.address)
+                    .cloned()
+                    .unwrap_or_else(|| format!("(line {} never ran)", note.line)),
+            };
+            let (rule, scopes) = (
+                self.rules.remove(&index).unwrap_or_default(),
+                self.scopes.remove(&index).unwrap_or_default(),
+            );
+            Line {
+                function: function.0.clone(),
+                offset: note.address - function.1,
+                text,
+                rule,
+                scopes,
+                verdict: verdicts.get(&note.address).copied(),
+            }
+        });
+        lines.collect()
+    }
+}

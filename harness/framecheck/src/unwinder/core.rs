@@ -1,0 +1,127 @@
+//! The shared core and its adapters, as an unwinder under test.
+
+use std::sync::Arc;
+
+use framecheck_core::{Address, Arch, Cache, Context, Memory, Pc, Runtime, Walk};
+use framecheck_llvm::{Kind, Kinds, Llvm};
+use framecheck_native::{Module, Native};
+use framecheck_recording::{self as recording, Frame, Process, RecordKind, Stop};
+
+use super::{Answer, End, Logical, MOST_FRAMES, Scope, Unwinder};
+use crate::Error;
+
+/// framecheck's own walker.
+#[derive(Default)]
+pub struct Core {
+    cache: Cache,
+    modules: Vec<(recording::Module, Arc<Module>)>,
+    native: Native,
+    llvm: Llvm,
+}
+
+struct Target<'a>(&'a dyn recording::Memory);
+
+impl Memory for Target<'_> {
+    fn read(&self, address: Address, buffer: &mut [u8]) -> Result<(), framecheck_core::Error> {
+        self.0.read(address.0, buffer).ok_or(framecheck_core::Error::Unreadable(address))
+    }
+}
+
+impl Core {
+    pub(super) const NAME: &str = "core";
+
+    /// Empties the rule cache.
+    pub fn forget(&mut self) {
+        self.cache.clear();
+    }
+
+    /// The architecture and newest frame of `stop`, in the core's own terms.
+    pub fn context(stop: &Stop<'_>) -> (Arch, Context) {
+        let registers = stop.registers.general[..stop.process.arch.registers()].iter().copied().collect();
+        let arch = match stop.process.arch {
+            recording::Arch::X86_64 => Arch::X86_64,
+        };
+        (arch, Context { pc: Pc::interrupted(Address(stop.registers.pc)), registers })
+    }
+
+    /// The adapter's form of a list of record kinds.
+    pub fn kinds(record_kinds: &[(u64, RecordKind)]) -> Kinds {
+        let convert = |kind| match kind {
+            RecordKind::Statepoint => Kind::Statepoint,
+            RecordKind::Stackmap => Kind::Stackmap,
+            RecordKind::Patchpoint => Kind::Patchpoint,
+        };
+        record_kinds.iter().map(|(id, kind)| (*id, convert(*kind))).collect()
+    }
+}
+
+impl Unwinder for Core {
+    fn name(&self) -> &str {
+        Self::NAME
+    }
+
+    fn attach(&mut self, process: &Arc<Process>) -> Result<(), Error> {
+        let same =
+            |a: &recording::Module, b: &recording::Module| Arc::ptr_eq(&a.file, &b.file) && a.bias == b.bias;
+        for (_, gone) in
+            self.modules.extract_if(.., |(old, _)| !process.modules.iter().any(|new| same(old, new)))
+        {
+            self.llvm.detach(&gone);
+        }
+        let kinds = Self::kinds(&process.record_kinds);
+        for new in &process.modules {
+            if self.modules.iter().any(|(old, _)| same(old, new)) {
+                continue;
+            }
+            let unusable = |error: &dyn std::error::Error| Error::Input(format!("{}: {error}", new.name));
+            let module = Arc::new(Module::parse(&new.file, new.bias).map_err(|error| unusable(&error))?);
+            self.llvm.attach(&module, &new.file, new.bias, &kinds).map_err(|error| unusable(&error))?;
+            self.modules.push((new.clone(), module));
+        }
+        self.native = self.modules.iter().map(|(_, module)| module.clone()).collect();
+        Ok(())
+    }
+
+    fn unwind(&mut self, stop: &Stop<'_>) -> Answer {
+        let ((arch, top), memory) = (Self::context(stop), Target(stop.memory));
+        let runtimes: [&dyn Runtime; 2] = [&self.llvm, &self.native];
+        let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
+        let (mut frames, mut logical) = (Vec::new(), Logical::default());
+        let end = loop {
+            let (index, frame) = match walk.next_frame() {
+                Ok(Some(_)) if frames.len() == MOST_FRAMES => break End::Stopped("too many frames".into()),
+                Ok(Some(frame)) => (frames.len(), frame),
+                Ok(None) => break End::Outermost,
+                Err(error) => break End::Stopped(error.to_string()),
+            };
+            let context = &frame.context;
+            frames.push(Frame { pc: context.pc.address.0, sp: frame.sp.0 });
+            if let Some(owner) = frame.runtime {
+                // After a failure the scopes are short, and are judged as such.
+                let _ = runtimes[owner].scopes(&memory, context, &mut |scope| {
+                    logical
+                        .scopes
+                        .push((index, Scope { function: scope.function, position: scope.position }));
+                });
+            }
+            if let Some(operands) = self.llvm.call_site(context.pc).and_then(|site| site.operands()) {
+                let locations =
+                    operands.deopt.iter().chain(operands.gc_pairs.as_flattened()).chain(operands.gc_allocas);
+                logical.values.extend(
+                    locations.map(|location| (index, location.read(&memory, &context.registers).ok())),
+                );
+            }
+        };
+        Answer { frames, end, logical: Some(logical) }
+    }
+
+    fn explain(&mut self, stop: &Stop<'_>) -> String {
+        let ((arch, top), memory) = (Self::context(stop), Target(stop.memory));
+        let runtimes: [&dyn Runtime; 2] = [&self.llvm, &self.native];
+        let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
+        match walk.next_frame().and_then(|frame| frame.map(|frame| frame.rule()).transpose()) {
+            Ok(Some((rule, found, abi))) => format!("{} ({found})", rule.display(abi)),
+            Ok(None) | Err(_) => "no rule".into(),
+        }
+    }
+}

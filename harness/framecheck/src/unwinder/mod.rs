@@ -1,0 +1,104 @@
+//! The unwinders under test.
+
+mod core;
+mod frame_pointer;
+
+use std::sync::Arc;
+
+use framecheck_recording::{Frame, Process, Stop};
+
+pub use self::core::Core;
+use self::frame_pointer::FramePointer;
+use crate::Error;
+
+/// No answer needs more frames than this. An unwinder that finds more is in a
+/// cycle.
+const MOST_FRAMES: usize = 1 << 20;
+
+/// Something that turns a stop into a stack.
+pub trait Unwinder {
+    /// Its name in results.
+    fn name(&self) -> &str;
+
+    /// Called before the first stop, and whenever the loaded files change.
+    ///
+    /// # Errors
+    /// Fails if a file's metadata is unusable.
+    fn attach(&mut self, _process: &Arc<Process>) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// The stack at `stop`.
+    fn unwind(&mut self, stop: &Stop<'_>) -> Answer;
+
+    /// The rule by which it finds the caller at `stop`, for people to read.
+    fn explain(&mut self, _stop: &Stop<'_>) -> String {
+        String::new()
+    }
+}
+
+/// How a walk ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum End {
+    /// The unwinder says that the stack is whole.
+    #[default]
+    Outermost,
+    /// It says that it stopped early, and why.
+    Stopped(String),
+    /// It crashed.
+    Crashed(String),
+}
+
+/// A logical frame, as the runtime's metadata identifies it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scope {
+    /// The function.
+    pub function: u64,
+    /// The position in it.
+    pub position: Option<i64>,
+}
+
+/// What metadata says beyond machine frames. Each item comes with the index of
+/// its machine frame, in ascending order.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Logical {
+    /// Logical frames, the most deeply inlined first.
+    pub scopes: Vec<(usize, Scope)>,
+    /// The values at a safepoint, or `None` for one that could not be read.
+    pub values: Vec<(usize, Option<u64>)>,
+}
+
+/// An unwinder's stack for one stop.
+#[derive(Clone, Debug, Default)]
+pub struct Answer {
+    /// Newest first, beginning with the stop's own.
+    pub frames: Vec<Frame>,
+    /// Whether that is all.
+    pub end: End,
+    /// `None` if the unwinder reads no such metadata.
+    pub logical: Option<Logical>,
+}
+
+/// An unwinder that can be chosen by name.
+pub struct Registered {
+    /// Its name.
+    pub name: &'static str,
+    /// What it is.
+    pub summary: &'static str,
+    /// Makes one.
+    pub make: fn() -> Box<dyn Unwinder>,
+}
+
+/// Every unwinder that can be chosen by name.
+pub static UNWINDERS: &[Registered] = &[
+    Registered {
+        name: Core::NAME,
+        summary: "framecheck's own walker, with every adapter",
+        make: || Box::new(Core::default()),
+    },
+    Registered {
+        name: FramePointer::NAME,
+        summary: "follows the chain of frame pointers; the control, which must fail",
+        make: || Box::new(FramePointer),
+    },
+];

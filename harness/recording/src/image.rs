@@ -1,0 +1,78 @@
+//! An image: a self-contained program, ready to be stepped.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Memory, Process, Registers};
+
+/// Memory that an image starts with.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    /// The address of its first byte.
+    pub address: u64,
+    /// Its contents.
+    pub bytes: Vec<u8>,
+}
+
+impl Segment {
+    /// Its addresses.
+    pub fn range(&self) -> Range<u64> {
+        self.address..self.address + self.bytes.len() as u64
+    }
+
+    fn offsets(&self, address: u64, length: usize) -> Option<Range<usize>> {
+        let start = usize::try_from(address.checked_sub(self.address)?).ok()?;
+        Some(start..start.checked_add(length)?)
+    }
+
+    /// The bytes at `address`, if it has them all.
+    pub fn slice(&self, address: u64, length: usize) -> Option<&[u8]> {
+        self.bytes.get(self.offsets(address, length)?)
+    }
+
+    /// As [`Segment::slice`], to write to.
+    pub fn slice_mut(&mut self, address: u64, length: usize) -> Option<&mut [u8]> {
+        let offsets = self.offsets(address, length)?;
+        self.bytes.get_mut(offsets)
+    }
+}
+
+impl Memory for Segment {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        buffer.copy_from_slice(self.slice(address, buffer.len())?);
+        Some(())
+    }
+}
+
+/// Where one instruction is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instruction {
+    /// Its first byte.
+    pub address: u64,
+    /// Its length.
+    pub length: u8,
+}
+
+/// A program that needs no library. Its process has one module: an ELF
+/// executable that loads the same segments.
+#[derive(Clone, Debug)]
+pub struct Image {
+    /// What unwinders attach to.
+    pub process: Arc<Process>,
+    /// Code and metadata. The program does not write here.
+    pub text: Segment,
+    /// Variables.
+    pub data: Segment,
+    /// The stack's addresses.
+    pub stack: Range<u64>,
+    /// The registers at the first instruction. Free ones hold junk.
+    pub start: Registers,
+    /// The instruction that ends the process. It is the last stop.
+    pub last: u64,
+    /// Every instruction, in address order.
+    pub instructions: Vec<Instruction>,
+    /// Return addresses with which to poison dead stack.
+    pub decoys: Vec<u64>,
+    /// A run with more stops than this has gone astray.
+    pub budget: u64,
+}

@@ -1,0 +1,14 @@
+//! The data that framecheck's emitters, steppers and judge exchange.
+//!
+//! Nothing here is shared with the unwinder core. Register numbers and the like
+//! are stated again on purpose, so that each side checks the other.
+
+#![forbid(unsafe_code)]
+
+mod arch;
+mod image;
+mod stop;
+
+pub use arch::Arch;
+pub use image::{Image, Instruction, Segment};
+pub use stop::{Frame, Memory, Module, Process, RecordKind, Registers, Stop};

@@ -1,0 +1,307 @@
+//! Builds the case tree from KDL.
+
+use std::collections::HashMap;
+use std::thread;
+
+use kdl::{KdlDocument, KdlEntry, KdlNode, KdlValue};
+use miette::SourceSpan;
+
+use super::node::Node;
+use super::{
+    Action, Case, CaseError, Condition, Function, Held, Name, Source, Statement, Survey, Way, nesting,
+};
+
+const STATEMENTS: [&str; 11] =
+    ["work", "inline", "loop", "if", "else", "hold", "call", "tail-call", "return", "alloca", "safepoint"];
+const HELD: [(&str, Held); 4] = [
+    ("register", Held::Register),
+    ("slot", Held::Slot),
+    ("address", Held::Address),
+    ("pointer", Held::Pointer),
+];
+const LARGEST_COUNT: u32 = 10_000_000;
+const LARGEST_FRAME: u32 = 16 << 20;
+const MOST_HELD: usize = 1000;
+
+/// An `expect` line.
+pub(super) struct Expect {
+    pub span: SourceSpan,
+    pub inside: Name,
+    pub visit: u32,
+    /// Newest first.
+    pub stack: Vec<Name>,
+}
+
+pub(super) fn parse(source: Source) -> Result<(Case, Vec<Expect>), CaseError> {
+    if source.text().len() > Case::LARGEST {
+        return Err(
+            source.error((0, 0).into(), format!("a case may have at most {} MiB", Case::LARGEST >> 20))
+        );
+    }
+    // The KDL parser takes much stack for each level of nesting.
+    let stack = (1 << 20) + (nesting::check(&source)? << 16);
+    thread::scope(|scope| {
+        let parser = thread::Builder::new().stack_size(stack).spawn_scoped(scope, || parse_document(&source));
+        let parser = parser
+            .map_err(|error| source.error((0, 0).into(), format!("cannot start the parser: {error}")))?;
+        parser.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn parse_document(source: &Source) -> Result<(Case, Vec<Expect>), CaseError> {
+    let document = KdlDocument::parse_v2(source.text()).map_err(|error| {
+        let first = error.diagnostics.first();
+        let detail = first.and_then(|first| first.message.as_deref()).unwrap_or("unexpected text");
+        let error =
+            source.error(first.map_or((0, 0).into(), |first| first.span), format!("not valid KDL: {detail}"));
+        match first.and_then(|first| first.help.clone()) {
+            Some(help) => error.help(help),
+            None => error,
+        }
+    })?;
+    let mut parser = Parser {
+        source,
+        names: Vec::new(),
+        ids: HashMap::new(),
+        callees: HashMap::new(),
+        conditions: 0,
+        held: 0,
+    };
+    let (mut definitions, mut expects, mut unwind_tables) = (Vec::new(), Vec::new(), true);
+    for mut node in document.nodes().iter().map(|node| Node::new(source, node)) {
+        match node.keyword() {
+            "fn" => definitions.push((parser.declare(&mut node)?, node)),
+            "expect" => expects.push(node),
+            "unwind-tables" => {
+                let entry = node.argument("`#true` or `#false`")?;
+                unwind_tables = node.boolean(entry)?;
+                node.finish()?;
+            }
+            other => {
+                return Err(node
+                    .error(format!("`{other}` cannot stand at the top level"))
+                    .suggest(other, ["fn", "expect", "unwind-tables"]));
+            }
+        }
+    }
+    let functions = definitions.into_iter().map(|(name, node)| parser.function(name, node, unwind_tables));
+    let functions = functions.collect::<Result<_, _>>()?;
+    let main = *parser
+        .callees
+        .get("main")
+        .ok_or_else(|| source.error((0, 0).into(), "the case has no `fn main`"))?;
+    let expects = expects.into_iter().map(|node| parser.expect(node)).collect::<Result<_, _>>()?;
+    let Parser { names, conditions, .. } = parser;
+    let case = Case {
+        source: source.clone(),
+        names,
+        functions,
+        main,
+        conditions,
+        survey: Survey::default(),
+        unmet: Vec::new(),
+    };
+    Ok((case, expects))
+}
+
+struct Parser<'a> {
+    source: &'a Source,
+    names: Vec<String>,
+    ids: HashMap<&'a str, Name>,
+    callees: HashMap<&'a str, usize>,
+    conditions: usize,
+    /// How many values the enclosing `hold`s have.
+    held: usize,
+}
+
+impl<'a> Parser<'a> {
+    fn intern(&mut self, text: &'a str) -> Name {
+        *self.ids.entry(text).or_insert_with(|| {
+            self.names.push(text.to_owned());
+            Name(self.names.len() - 1)
+        })
+    }
+
+    fn declare(&mut self, node: &mut Node<'a>) -> Result<Name, CaseError> {
+        let entry = node.argument("a name")?;
+        let text = node.name(entry)?;
+        if self.callees.insert(text, self.callees.len()).is_some() {
+            return Err(self.source.error(entry.span(), format!("`{text}` is defined twice")));
+        }
+        Ok(self.intern(text))
+    }
+
+    fn function(
+        &mut self,
+        name: Name,
+        mut node: Node<'a>,
+        unwind_tables: bool,
+    ) -> Result<Function, CaseError> {
+        let align = node.number_property("align", 1..=4096)?.unwrap_or(1);
+        if !align.is_power_of_two() {
+            return Err(node.error("`align` takes a power of two"));
+        }
+        let function = Function {
+            name,
+            span: node.span(),
+            line: self.source.line(node.span()),
+            frame: node.number_property("frame", 0..=LARGEST_FRAME)?.unwrap_or(0),
+            frame_pointer: node.flag("frame-pointer", false)?,
+            align,
+            probe: node.flag("probe", false)?,
+            saves: node.number_property("saves", 0..=32)?.unwrap_or(0),
+            shrink_wrap: node.flag("shrink-wrap", false)?,
+            unwind_table: node.flag("unwind-table", unwind_tables)?,
+            body: self.block(node.block())?,
+        };
+        node.finish()?;
+        Ok(function)
+    }
+
+    fn block(&mut self, nodes: &'a [KdlNode]) -> Result<Vec<Statement>, CaseError> {
+        let mut statements: Vec<Statement> = Vec::new();
+        let mut previous = "";
+        for mut node in nodes.iter().map(|node| Node::new(self.source, node)) {
+            match (previous, node.keyword(), statements.last_mut().map(|last| &mut last.action)) {
+                ("if", "else", Some(Action::If { otherwise, .. })) => {
+                    *otherwise = self.block(node.block())?
+                }
+                (_, "else", _) => return Err(node.error("`else` must follow an `if`")),
+                (_, _, Some(last)) if last.leaves() => {
+                    return Err(node.error("this can never run: the function has been left"));
+                }
+                _ => {
+                    let action = self.action(&mut node)?;
+                    statements.push(Statement {
+                        span: node.span(),
+                        line: self.source.line(node.span()),
+                        action,
+                    });
+                }
+            }
+            node.finish()?;
+            previous = node.keyword();
+        }
+        Ok(statements)
+    }
+
+    fn action(&mut self, node: &mut Node<'a>) -> Result<Action, CaseError> {
+        Ok(match node.keyword() {
+            "work" => Action::Work(node.number_argument(1..=100_000)?),
+            "inline" => {
+                let entry = node.argument("a name")?;
+                Action::Inline { name: self.intern(node.name(entry)?), body: self.block(node.block())? }
+            }
+            "loop" => Action::Loop {
+                count: node.number_argument(0..=LARGEST_COUNT)?,
+                body: self.block(node.block())?,
+            },
+            "if" => {
+                let (counter, condition) = (self.conditions, condition(node)?);
+                self.conditions += 1;
+                Action::If { counter, condition, then: self.block(node.block())?, otherwise: Vec::new() }
+            }
+            "hold" => self.hold(node)?,
+            "call" => {
+                let way = match (node.flag("indirect", false)?, node.flag("patchable", false)?) {
+                    (_, true) => Way::Patchable,
+                    (true, _) => Way::Indirect,
+                    _ => Way::Direct,
+                };
+                Action::Call {
+                    callee: self.callee(node)?,
+                    way,
+                    args: node.number_property("args", 0..=255)?.unwrap_or(0),
+                }
+            }
+            "tail-call" => {
+                Action::TailCall { callee: self.callee(node)?, indirect: node.flag("indirect", false)? }
+            }
+            "return" => Action::Return,
+            "alloca" => Action::Alloca(node.number_argument(1..=LARGEST_FRAME)?),
+            "safepoint" => Action::Safepoint,
+            other => {
+                return Err(node.error(format!("`{other}` is not a statement")).suggest(other, STATEMENTS));
+            }
+        })
+    }
+
+    fn hold(&mut self, node: &mut Node<'a>) -> Result<Action, CaseError> {
+        let first = node.argument("a value")?;
+        let entries = std::iter::once(first).chain(std::iter::from_fn(|| node.next_argument()));
+        let values: Vec<_> = entries.map(|entry| self.held(entry)).collect::<Result<_, _>>()?;
+        self.held += values.len();
+        if self.held > MOST_HELD {
+            return Err(node.error(format!("a function may hold at most {MOST_HELD} values at once")));
+        }
+        let body = self.block(node.block())?;
+        self.held -= values.len();
+        Ok(Action::Hold { values, body })
+    }
+
+    fn held(&self, entry: &KdlEntry) -> Result<Held, CaseError> {
+        let held = match entry.value() {
+            KdlValue::Integer(number) => i64::try_from(*number).ok().map(Held::Constant),
+            KdlValue::String(word) => HELD.iter().find(|(name, _)| name == word).map(|(_, held)| *held),
+            _ => None,
+        };
+        held.ok_or_else(|| {
+            let error =
+                self.source.error(entry.span(), "expected a kind of value or a signed 64-bit constant");
+            error.suggest(entry.value().as_string().unwrap_or_default(), HELD.map(|(name, _)| name))
+        })
+    }
+
+    fn callee(&self, node: &mut Node<'a>) -> Result<usize, CaseError> {
+        let entry = node.argument("a function's name")?;
+        self.look_up(node, entry, &self.callees, "`fn`")
+    }
+
+    fn look_up<T: Copy>(
+        &self,
+        node: &Node<'a>,
+        entry: &'a KdlEntry,
+        table: &HashMap<&str, T>,
+        what: &str,
+    ) -> Result<T, CaseError> {
+        let text = node.name(entry)?;
+        table.get(text).copied().ok_or_else(|| {
+            let known = self.names.iter().map(String::as_str).filter(|name| table.contains_key(name));
+            self.source.error(entry.span(), format!("no {what} is named `{text}`")).suggest(text, known)
+        })
+    }
+
+    fn expect(&self, mut node: Node<'a>) -> Result<Expect, CaseError> {
+        let inside = node.property("in");
+        let visit = node.number_property("visit", 1..=LARGEST_COUNT)?.unwrap_or(1);
+        let entries: Vec<_> = std::iter::from_fn(|| node.next_argument()).collect();
+        node.finish()?;
+        let name = |entry| self.look_up(&node, entry, &self.ids, "`fn` or `inline`");
+        let inside = name(inside.ok_or_else(|| node.error("`expect` needs `in=NAME`"))?)?;
+        if entries.is_empty() {
+            return Err(node.error("`expect` needs a stack, newest first"));
+        }
+        Ok(Expect {
+            span: node.span(),
+            inside,
+            visit,
+            stack: entries.into_iter().map(name).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+fn condition(node: &mut Node<'_>) -> Result<Condition, CaseError> {
+    let mut test =
+        |key, make: fn(u32) -> Condition| Ok(node.number_property(key, 1..=LARGEST_COUNT)?.map(make));
+    let tests = [
+        test("first", Condition::First)?,
+        test("after", Condition::After)?,
+        test("every", Condition::Every)?,
+    ];
+    node.block();
+    node.finish()?;
+    match tests.into_iter().flatten().collect::<Vec<_>>()[..] {
+        [condition] => Ok(condition),
+        _ => Err(node.error("`if` needs exactly one of `first=N`, `after=N` and `every=N`")),
+    }
+}

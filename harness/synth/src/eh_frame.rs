@@ -1,0 +1,58 @@
+//! Writes `.eh_frame` through gimli.
+
+use framecheck_recording::Arch;
+use gimli::write::{
+    Address, CallFrameInstruction, CommonInformationEntry, EhFrame, EndianVec, FrameDescriptionEntry,
+    FrameTable,
+};
+use gimli::{DW_EH_PE_pcrel, DW_EH_PE_sdata4, Encoding, Format, LittleEndian, Register, X86_64};
+
+use crate::emit::{Assembled, Label};
+
+/// A function's bounds, and each change to its frame with the place from which
+/// it holds.
+pub(crate) struct Description {
+    pub start: Label,
+    pub end: Label,
+    pub rows: Vec<(Label, CallFrameInstruction)>,
+}
+
+/// The section for `functions`, to be loaded at `address`.
+pub(crate) fn write<'a>(
+    arch: Arch,
+    code: &Assembled,
+    functions: impl Iterator<Item = &'a Description>,
+    address: u64,
+) -> gimli::write::Result<Vec<u8>> {
+    let word = arch.word() as u8;
+    let encoding = Encoding { address_size: word, format: Format::Dwarf32, version: 1 };
+    let return_address = arch.link().map_or(X86_64::RA, |link| Register(link as u16));
+    let mut cie = CommonInformationEntry::new(encoding, 1, -4, return_address);
+    cie.fde_address_encoding = DW_EH_PE_pcrel | DW_EH_PE_sdata4;
+    let pushed = if arch.link().is_none() { i32::from(word) } else { 0 };
+    cie.add_instruction(CallFrameInstruction::Cfa(Register(arch.sp() as u16), pushed));
+    if pushed > 0 {
+        cie.add_instruction(CallFrameInstruction::Offset(return_address, -pushed));
+    }
+
+    let mut table = FrameTable::default();
+    let cie = table.add_cie(cie);
+    for function in functions {
+        let start = code.address(function.start);
+        // gimli takes the section to be at address 0.
+        let relative = Address::Constant(start.wrapping_sub(address));
+        let mut fde = FrameDescriptionEntry::new(relative, (code.address(function.end) - start) as u32);
+        for (label, row) in
+            function.rows.iter().filter(|(label, _)| code.address(*label) < code.address(function.end))
+        {
+            fde.add_instruction((code.address(*label) - start) as u32, row.clone());
+        }
+        table.add_fde(cie, fde);
+    }
+    let mut section = EhFrame(EndianVec::new(LittleEndian));
+    table.write_eh_frame(&mut section)?;
+    let mut bytes = section.0.into_vec();
+    // A zero length ends the section.
+    bytes.extend([0; 4]);
+    Ok(bytes)
+}

@@ -1,0 +1,200 @@
+//! Lays an image out in memory, and writes it as an ELF executable.
+//!
+//! The addresses are fixed and fit 32 bits, so an image is the same on any
+//! host and under any stepper.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use framecheck_recording::{Arch, Image, Instruction, Module, Process, RecordKind, Registers, Segment};
+use object::build::elf::{Builder, SectionData, SectionId};
+use object::{Endianness, elf};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{Rng, SeedableRng};
+
+use crate::Note;
+use crate::case::Survey;
+
+/// The largest page size in use.
+const PAGE: u64 = 0x1_0000;
+/// Room for the ELF and program headers.
+const HEADERS: u64 = 0x200;
+pub(crate) const TEXT_ADDRESS: u64 = 0x1000_0000 + HEADERS;
+pub(crate) const DATA_ADDRESS: u64 = 0x2000_0000;
+const STACK_END: u64 = 0x3000_0000;
+/// Stack above the first frame, and below the deepest.
+const STACK_MARGIN: u64 = 256;
+
+/// A function symbol.
+pub(crate) struct Symbol {
+    pub name: String,
+    pub range: Range<u64>,
+}
+
+/// The parts of an image.
+pub(crate) struct Linker {
+    arch: Arch,
+    text: Vec<u8>,
+    sections: Vec<(&'static str, Range<usize>)>,
+    pub data: Vec<u8>,
+    /// The first is where the process starts, and ends with its exit.
+    pub symbols: Vec<Symbol>,
+    pub record_kinds: Vec<(u64, RecordKind)>,
+    pub return_addresses: Vec<u64>,
+}
+
+impl Linker {
+    /// Starts with `code`, which was assembled for [`TEXT_ADDRESS`].
+    pub fn new(arch: Arch, code: &[u8]) -> Self {
+        let (data, symbols, record_kinds, return_addresses) = Default::default();
+        let mut linker = Self {
+            arch,
+            text: Vec::new(),
+            sections: Vec::new(),
+            data,
+            symbols,
+            record_kinds,
+            return_addresses,
+        };
+        linker.add_section(".text", code);
+        linker
+    }
+
+    /// The address that the next section will have.
+    pub fn next_address(&self) -> u64 {
+        TEXT_ADDRESS + self.text.len() as u64
+    }
+
+    /// Adds a read-only section.
+    pub fn add_section(&mut self, name: &'static str, bytes: &[u8]) {
+        self.sections.push((name, self.text.len()..self.text.len() + bytes.len()));
+        self.text.extend(bytes);
+        self.text.resize(self.text.len().next_multiple_of(16), 0);
+    }
+
+    pub fn link(mut self, notes: &[Note], survey: Survey) -> Result<Image, object::build::Error> {
+        self.data.resize(self.data.len().max(1).next_multiple_of(16), 0);
+        let stack = STACK_END - (survey.stack + 2 * STACK_MARGIN).next_multiple_of(4096)..STACK_END;
+        let module = Module { name: "image".into(), file: self.file(&stack)?.into(), bias: 0 };
+        let instructions: Vec<_> = (notes.iter().filter(|note| !note.role.is_dead()))
+            .map(|note| Instruction { address: note.address, length: note.length })
+            .collect();
+        let start_up = &self.symbols[0].range;
+        let last =
+            instructions.iter().map(|it| it.address).take_while(|address| *address < start_up.end).last();
+        Ok(Image {
+            start: self.first_registers(),
+            last: last.unwrap_or(start_up.start),
+            process: Arc::new(Process {
+                arch: self.arch,
+                modules: vec![module],
+                record_kinds: self.record_kinds,
+            }),
+            text: Segment { address: TEXT_ADDRESS, bytes: self.text },
+            data: Segment { address: DATA_ADDRESS, bytes: self.data },
+            stack,
+            instructions,
+            decoys: self.return_addresses,
+            budget: survey.instructions,
+        })
+    }
+
+    /// Free registers hold what an unwinder might take for a frame pointer or a
+    /// return address, or else noise.
+    fn first_registers(&self) -> Registers {
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(0);
+        let mut registers = Registers { pc: self.symbols[0].range.start, ..Registers::default() };
+        for (index, value) in registers.general[..self.arch.registers()].iter_mut().enumerate() {
+            let noise = random.next_u64() >> (64 - 8 * self.arch.word());
+            *value = match index % 3 {
+                0 => STACK_END - STACK_MARGIN + noise % 8 * 16,
+                1 => self.return_addresses[index % self.return_addresses.len()],
+                _ => noise,
+            };
+        }
+        registers.general[self.arch.sp()] = STACK_END - STACK_MARGIN;
+        registers
+    }
+
+    fn file(&self, stack: &Range<u64>) -> Result<Vec<u8>, object::build::Error> {
+        let mut builder = Builder::new(Endianness::Little, self.arch.word() == 8);
+        builder.header.e_type = elf::ET_EXEC;
+        builder.header.e_machine = match self.arch {
+            Arch::X86_64 => elf::EM_X86_64,
+        };
+        builder.header.e_entry = self.symbols[0].range.start;
+        builder.header.e_phoff = builder.file_header_size();
+
+        let text = (self.sections.iter())
+            .map(|(name, range)| {
+                let flags =
+                    if *name == ".text" { elf::SHF_ALLOC | elf::SHF_EXECINSTR } else { elf::SHF_ALLOC };
+                let data = SectionData::Data(self.text[range.clone()].into());
+                add_loaded(
+                    &mut builder,
+                    name,
+                    flags,
+                    TEXT_ADDRESS + range.start as u64,
+                    HEADERS + range.start as u64,
+                    data,
+                )
+            })
+            .collect::<Vec<_>>();
+        let (writable, offset) =
+            (elf::SHF_ALLOC | elf::SHF_WRITE, (HEADERS + self.text.len() as u64).next_multiple_of(PAGE));
+        let data = add_loaded(
+            &mut builder,
+            ".data",
+            writable,
+            DATA_ADDRESS,
+            offset,
+            SectionData::Data(self.data[..].into()),
+        );
+        let empty = SectionData::UninitializedData(stack.end - stack.start);
+        let stack = add_loaded(&mut builder, ".stack", writable, stack.start, stack.start % PAGE, empty);
+        builder.set_section_sizes();
+        for (flags, sections) in
+            [(elf::PF_X, text.clone()), (elf::PF_W, vec![data]), (elf::PF_W, vec![stack])]
+        {
+            let segment = builder.segments.add();
+            (segment.p_type, segment.p_flags, segment.p_align) = (elf::PT_LOAD, elf::PF_R | flags, PAGE);
+            segment.sections = sections;
+            segment.recalculate_ranges(&builder.sections);
+        }
+
+        for Symbol { name, range } in &self.symbols {
+            let symbol = builder.symbols.add();
+            symbol.name = name.as_str().into();
+            symbol.section = Some(text[0]);
+            symbol.set_st_info(elf::STB_GLOBAL, elf::STT_FUNC);
+            (symbol.st_value, symbol.st_size) = (range.start, range.end - range.start);
+        }
+        let tables = [
+            (".symtab", elf::SHT_SYMTAB, SectionData::Symbol),
+            (".strtab", elf::SHT_STRTAB, SectionData::String),
+            (".shstrtab", elf::SHT_STRTAB, SectionData::SectionString),
+        ];
+        for (name, kind, data) in tables {
+            let section = builder.sections.add();
+            (section.name, section.sh_type, section.data) = (name.into(), kind, data);
+        }
+        let mut file = Vec::new();
+        builder.write(&mut file)?;
+        Ok(file)
+    }
+}
+
+fn add_loaded<'a>(
+    builder: &mut Builder<'a>,
+    name: &'a str,
+    flags: elf::SectionFlags,
+    address: u64,
+    offset: u64,
+    data: SectionData<'a>,
+) -> SectionId {
+    let section = builder.sections.add();
+    section.sh_type = if matches!(data, SectionData::Data(_)) { elf::SHT_PROGBITS } else { elf::SHT_NOBITS };
+    (section.name, section.sh_flags, section.sh_addralign) = (name.into(), flags, 16);
+    (section.sh_addr, section.sh_offset, section.data) = (address, offset, data);
+    section.id()
+}

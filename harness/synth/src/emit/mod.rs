@@ -1,0 +1,112 @@
+//! Encodes architecture-neutral operations as machine code.
+
+mod program;
+mod x86_64;
+
+use dynasmrt::relocations::Relocation;
+use dynasmrt::{DynamicLabel, DynasmApi, DynasmError, DynasmLabelApi, VecAssembler};
+use framecheck_recording::Arch;
+
+pub(crate) use self::program::{Label, Op, Operand, Origin, Program, Reg, Test};
+use crate::{Note, Role};
+
+/// Machine code, and where everything in it went.
+pub(crate) struct Assembled {
+    pub bytes: Vec<u8>,
+    pub notes: Vec<Note>,
+    labels: Vec<u64>,
+}
+
+impl Assembled {
+    pub fn address(&self, label: Label) -> u64 {
+        self.labels[label.0]
+    }
+}
+
+/// Encodes `program` to run at `base`.
+pub(crate) fn assemble(arch: Arch, program: &Program, base: u64) -> Result<Assembled, DynasmError> {
+    let pass = |labels: &[u64]| match arch {
+        Arch::X86_64 => Assembler::run(program, base, labels, x86_64::encode),
+    };
+    // Absolute addresses are known only after one pass. They are encoded at a
+    // fixed size, so the second moves nothing.
+    pass(&pass(&vec![base; program.labels])?.labels)
+}
+
+/// A dynasmrt assembler that notes where each instruction ends.
+struct Assembler<'a, R: Relocation> {
+    ops: VecAssembler<R>,
+    base: u64,
+    labels: Vec<DynamicLabel>,
+    addresses: &'a [u64],
+    notes: Vec<Note>,
+    origin: Origin,
+}
+
+impl<'a, R: Relocation> Assembler<'a, R> {
+    fn run(
+        program: &Program,
+        base: u64,
+        addresses: &'a [u64],
+        encode: fn(&mut Self, &Op),
+    ) -> Result<Assembled, DynasmError> {
+        let mut ops = VecAssembler::new(base as usize);
+        let labels = (0..program.labels).map(|_| ops.new_dynamic_label()).collect();
+        let mut assembler =
+            Self { ops, base, labels, addresses, notes: Vec::new(), origin: Origin::START_UP };
+        let mut labels = vec![base; program.labels];
+        for (op, origin) in &program.ops {
+            assembler.origin = *origin;
+            match op {
+                Op::Label(label) => {
+                    labels[label.0] = assembler.here();
+                    assembler.ops.dynamic_label(assembler.labels[label.0]);
+                }
+                op => encode(&mut assembler, op),
+            }
+            if let (Some(puts), Some(last)) = (origin.puts, assembler.notes.last_mut()) {
+                last.puts = Some(puts);
+            }
+        }
+        Ok(Assembled { bytes: assembler.ops.finalize()?, notes: assembler.notes, labels })
+    }
+
+    fn here(&self) -> u64 {
+        self.base + self.ops.offset().0 as u64
+    }
+
+    fn label(&self, label: Label) -> DynamicLabel {
+        self.labels[label.0]
+    }
+
+    fn address(&self, label: Label) -> u64 {
+        self.addresses[label.0]
+    }
+
+    /// Notes the bytes since the last note as one instruction.
+    fn end_instruction(&mut self) {
+        self.end(self.origin.role);
+    }
+
+    fn end(&mut self, role: Role) {
+        let address = self.notes.last().map_or(self.base, |last| last.address + u64::from(last.length));
+        let Origin { scope, line, .. } = self.origin;
+        self.notes.push(Note {
+            address,
+            length: (self.here() - address) as u8,
+            role,
+            line,
+            puts: None,
+            scope,
+        });
+    }
+
+    /// Fills up to a multiple of `alignment` with `byte`.
+    fn pad(&mut self, alignment: u64, byte: u8) {
+        let length = self.here().next_multiple_of(alignment) - self.here();
+        if length > 0 {
+            self.ops.extend(std::iter::repeat_n(byte, length as usize));
+            self.end(Role::Padding);
+        }
+    }
+}

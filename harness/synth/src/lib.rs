@@ -1,0 +1,20 @@
+//! Turns cases into programs.
+//!
+//! A [`Case`] states intent. A [`Dialect`] lowers it with one runtime's real
+//! prologues and epilogues, an emitter encodes it, and the dialect writes that
+//! runtime's metadata. The result is an image, and a [`Witness`] that only the
+//! judge sees.
+
+#![forbid(unsafe_code)]
+
+mod case;
+mod dialect;
+mod eh_frame;
+mod elf;
+mod emit;
+mod llvm;
+mod witness;
+
+pub use case::{Case, CaseError, Interpreter, LogicalFrame, Name};
+pub use dialect::{Built, DIALECTS, Dialect};
+pub use witness::{Expected, Note, Role, Safepoint, Witness};

@@ -1,0 +1,459 @@
+//! Lowers the case tree to operations, statement by statement.
+
+use framecheck_recording::{Arch, RecordKind};
+use gimli::write::CallFrameInstruction as Cfi;
+use gimli::{Register, X86_64};
+
+use super::convention::Convention;
+use super::frame::{Frame, Home};
+use super::needs::Needs;
+use super::prologue::FrameCode;
+use super::safepoints::{Live, Record, Situation};
+use crate::case::{Action, Condition, Function, Held, Statement, Way, leaves};
+use crate::eh_frame::Description;
+use crate::elf::DATA_ADDRESS;
+use crate::emit::{Label, Op, Operand, Origin, Program, Reg, Test};
+use crate::witness::Scope;
+use crate::{Case, CaseError, LogicalFrame, Name, Role};
+
+/// The most operations and stack map locations in one image.
+const LARGEST: usize = 4_000_000;
+
+/// A function after lowering.
+pub(super) struct Compiled {
+    pub name: String,
+    pub word: u8,
+    pub stack_size: Option<u32>,
+    pub unwind_table: bool,
+    pub frames: Description,
+    pub records: Vec<Record>,
+    pub return_addresses: Vec<Label>,
+}
+
+pub(super) struct Lowered {
+    pub program: Program,
+    /// The start-up code first.
+    pub functions: Vec<Compiled>,
+    pub scopes: Vec<Scope>,
+    pub data: Vec<u8>,
+}
+
+/// What the functions of an image share.
+pub(super) struct Lowering<'a> {
+    case: &'a Case,
+    arch: Arch,
+    out: Lowered,
+    entries: Vec<Label>,
+    /// Numbers records, held values and `work` instructions.
+    serial: u32,
+    locations: usize,
+}
+
+impl<'a> Lowering<'a> {
+    pub fn run(case: &'a Case, arch: Arch) -> Result<Lowered, CaseError> {
+        let mut program = Program::new();
+        let entries = case.functions.iter().map(|_| program.new_label()).collect();
+        // The data starts with a counter for each `if`.
+        let out = Lowered {
+            program,
+            functions: Vec::new(),
+            scopes: Vec::new(),
+            data: vec![0; case.conditions * arch.word()],
+        };
+        let mut lowering = Self { case, arch, out, entries, serial: 0, locations: 0 };
+        lowering.start_up();
+        for (index, function) in case.functions.iter().enumerate() {
+            Body::lower(&mut lowering, index, function)?;
+        }
+        Ok(lowering.out)
+    }
+
+    fn begin(&mut self, name: &str, start: Label, unwind_table: bool) -> Compiled {
+        self.out.program.emit(Op::Align);
+        self.out.program.emit(Op::Label(start));
+        let frames = Description { start, end: start, rows: Vec::new() };
+        Compiled {
+            name: name.into(),
+            word: self.arch.word() as u8,
+            stack_size: None,
+            unwind_table,
+            frames,
+            records: Vec::new(),
+            return_addresses: Vec::new(),
+        }
+    }
+
+    fn end(&mut self, mut compiled: Compiled) {
+        compiled.frames.end = self.out.program.here();
+        self.out.functions.push(compiled);
+    }
+
+    /// Ends the chain of frames as a C library's `_start` does.
+    fn start_up(&mut self) {
+        let start = self.out.program.new_label();
+        let mut compiled = self.begin("_start", start, true);
+        let return_address = self.arch.link().map_or(X86_64::RA, |link| Register(link as u16));
+        compiled.frames.rows.push((start, Cfi::Undefined(return_address)));
+        let program = &mut self.out.program;
+        program.emit(Op::Constant { to: Convention::of(self.arch).fp, value: 0 });
+        program.emit(Op::Call(self.entries[self.case.main]));
+        compiled.return_addresses.push(program.here());
+        program.emit(Op::Exit);
+        self.end(compiled);
+    }
+
+    fn next_serial(&mut self) -> u32 {
+        self.serial += 1;
+        self.serial
+    }
+}
+
+/// The state within one function.
+struct Body<'l, 'a> {
+    shared: &'l mut Lowering<'a>,
+    compiled: Compiled,
+    frame: Frame,
+    /// The prologue has run.
+    framed: bool,
+    logical: Vec<LogicalFrame>,
+    live: Vec<(usize, Live)>,
+    registers_in_use: u32,
+    slots_in_use: u32,
+}
+
+impl<'l, 'a> Body<'l, 'a> {
+    fn lower(shared: &'l mut Lowering<'a>, index: usize, function: &Function) -> Result<(), CaseError> {
+        let frame = Frame::plan(Convention::of(shared.arch), function);
+        let mut compiled =
+            shared.begin(shared.case.name(function.name), shared.entries[index], function.unwind_table);
+        compiled.stack_size = frame.stack_size();
+        let mut body = Self {
+            shared,
+            compiled,
+            frame,
+            framed: false,
+            logical: Vec::new(),
+            live: Vec::new(),
+            registers_in_use: 0,
+            slots_in_use: 0,
+        };
+        body.open_scope(function.name, None);
+
+        let frameless = |statement: &&Statement| {
+            function.shrink_wrap && Needs::of(std::slice::from_ref(statement)) == Needs::default()
+        };
+        let (early, rest) = function.body.split_at(function.body.iter().take_while(frameless).count());
+        body.block(early)?;
+        if !leaves(early) {
+            body.at_line(function.line);
+            body.enter();
+            body.block(rest)?;
+            if !leaves(rest) {
+                body.at_line(function.line);
+                body.leave(Op::Return);
+            }
+        }
+        body.shared.end(body.compiled);
+        Ok(())
+    }
+
+    fn program(&mut self) -> &mut Program {
+        &mut self.shared.out.program
+    }
+
+    fn emit(&mut self, op: Op) {
+        self.program().emit(op);
+    }
+
+    fn frame_code(&mut self) -> FrameCode<'_> {
+        FrameCode {
+            program: &mut self.shared.out.program,
+            rows: &mut self.compiled.frames.rows,
+            frame: &self.frame,
+        }
+    }
+
+    fn at_line(&mut self, line: u32) {
+        self.program().origin.line = line;
+        if let Some(innermost) = self.logical.last_mut() {
+            innermost.line = line;
+        }
+    }
+
+    fn open_scope(&mut self, name: Name, parent: Option<(usize, u32)>) {
+        self.logical.push(LogicalFrame { name, line: 0 });
+        self.program().origin.scope = Some(self.shared.out.scopes.len());
+        self.shared.out.scopes.push(Scope { name, parent });
+    }
+
+    fn enter(&mut self) {
+        self.program().origin.role = Role::Prologue;
+        self.frame_code().prologue();
+        self.program().origin.role = Role::Body;
+        self.framed = true;
+        // Junk that looks like a frame pointer.
+        for (to, index) in self.frame.junk.clone().into_iter().zip(1..) {
+            self.emit(Op::Add { to, from: self.frame.convention.sp, amount: 16 * index });
+        }
+        if let Some(locals) = self.frame.locals {
+            self.store(self.frame.convention.scratch[0], locals);
+        }
+    }
+
+    fn leave(&mut self, exit: Op) {
+        self.program().origin.role = Role::Epilogue;
+        if self.framed {
+            self.frame_code().epilogue(exit)
+        } else {
+            self.emit(exit)
+        }
+        self.program().origin.role = Role::Body;
+    }
+
+    fn block(&mut self, block: &[Statement]) -> Result<(), CaseError> {
+        for statement in block {
+            self.at_line(statement.line);
+            self.statement(statement)?;
+            if self.shared.out.program.len() + self.shared.locations > LARGEST {
+                let message = format!(
+                    "the case has more than {LARGEST} instructions and recorded values, which is the limit"
+                );
+                return Err(self.shared.case.source.error(statement.span, message));
+            }
+        }
+        Ok(())
+    }
+
+    fn statement(&mut self, statement: &Statement) -> Result<(), CaseError> {
+        let spare = self.frame.convention.spare;
+        match statement.action {
+            Action::Work(count) => {
+                for index in 0..count {
+                    let origin = Origin {
+                        role: if index == 0 { Role::WorkStart } else { Role::Body },
+                        ..self.program().origin
+                    };
+                    let op = Op::Work(self.shared.next_serial());
+                    self.program().emit_from(op, origin);
+                }
+            }
+            Action::Inline { name, ref body } => {
+                let outer = self.program().origin.scope;
+                self.open_scope(name, outer.map(|outer| (outer, statement.line)));
+                self.block(body)?;
+                self.logical.pop();
+                self.program().origin.scope = outer;
+            }
+            Action::Loop { count: 0, .. } => {}
+            Action::Loop { count, ref body } => self.repeat(statement.line, count, body)?,
+            Action::If { counter, condition, ref then, ref otherwise } => {
+                self.choose(statement.line, counter, condition, then, otherwise)?
+            }
+            Action::Hold { ref values, ref body } => self.hold(values, body)?,
+            Action::Call { callee, way, args } => self.call(self.shared.entries[callee], way, args),
+            Action::TailCall { callee, indirect: false } => self.leave(Op::Jump(self.shared.entries[callee])),
+            Action::TailCall { callee, indirect: true } => {
+                self.emit(Op::AddressOf { to: spare, label: self.shared.entries[callee] });
+                self.leave(Op::JumpTo(spare));
+            }
+            Action::Return => self.leave(Op::Return),
+            Action::Alloca(bytes) => self.alloca(bytes),
+            Action::Safepoint => {
+                let at = self.program().here();
+                self.record(RecordKind::Stackmap, at, vec![(at, false)], 0);
+                self.emit(Op::Nop);
+            }
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, from: Reg, slot: u32) {
+        let (base, offset) = self.frame.slot(slot, 0);
+        self.emit(Op::Store { from, base, offset });
+    }
+
+    fn take_register(&mut self) -> Home {
+        self.registers_in_use += 1;
+        self.frame.register(self.registers_in_use - 1)
+    }
+
+    fn take_slot(&mut self) -> u32 {
+        self.slots_in_use += 1;
+        self.slots_in_use - 1
+    }
+
+    /// Computes a value in a register with `compute`, and keeps it in `home`.
+    fn keep(&mut self, home: Home, compute: impl FnOnce(&mut Self, Reg)) -> Reg {
+        let reg = match home {
+            Home::Register(reg) => reg,
+            Home::Slot(_) => self.frame.convention.scratch[0],
+        };
+        compute(self, reg);
+        if let Home::Slot(slot) = home {
+            self.store(reg, slot);
+        }
+        reg
+    }
+
+    fn repeat(&mut self, line: u32, count: u32, body: &[Statement]) -> Result<(), CaseError> {
+        let counter = self.take_register();
+        self.keep(counter, |this, to| this.emit(Op::Constant { to, value: count }));
+        let again = self.program().here();
+        self.block(body)?;
+        self.registers_in_use -= 1;
+        if !leaves(body) {
+            self.at_line(line);
+            let left = self.keep(counter, |this, to| {
+                if let Home::Slot(slot) = counter {
+                    let (base, offset) = this.frame.slot(slot, 0);
+                    this.emit(Op::Load { to, base, offset });
+                }
+                this.emit(Op::Add { to, from: to, amount: -1 });
+            });
+            self.emit(Op::Compare(left, Operand::Number(0)));
+            self.emit(Op::Branch(Test::NotEqual, again));
+        }
+        Ok(())
+    }
+
+    /// Loads a word of the data into the first scratch register, and leaves its
+    /// address in the second.
+    fn load_data(&mut self, offset: usize) -> [Reg; 2] {
+        let [value, base] = self.frame.convention.scratch;
+        self.emit(Op::Constant { to: base, value: DATA_ADDRESS as u32 + offset as u32 });
+        self.emit(Op::Load { to: value, base, offset: 0 });
+        [value, base]
+    }
+
+    fn choose(
+        &mut self,
+        line: u32,
+        counter: usize,
+        condition: Condition,
+        then: &[Statement],
+        otherwise: &[Statement],
+    ) -> Result<(), CaseError> {
+        let [visit, base] = self.load_data(counter * self.shared.arch.word());
+        let save = Op::Store { from: visit, base, offset: 0 };
+        self.emit(Op::Add { to: visit, from: visit, amount: 1 });
+        self.emit(save.clone());
+        let (fails, limit) = match condition {
+            Condition::First(limit) => (Test::Above, limit),
+            Condition::After(limit) => (Test::AtMost, limit),
+            Condition::Every(limit) => (Test::NotEqual, limit),
+        };
+        self.emit(Op::Compare(visit, Operand::Number(limit)));
+        let [skip, end] = [(); 2].map(|()| self.program().new_label());
+        self.emit(Op::Branch(fails, skip));
+        if matches!(condition, Condition::Every(_)) {
+            self.emit(Op::Constant { to: visit, value: 0 });
+            self.emit(save);
+        }
+        self.block(then)?;
+        if !otherwise.is_empty() && !leaves(then) {
+            self.at_line(line);
+            self.emit(Op::Jump(end));
+        }
+        self.emit(Op::Label(skip));
+        self.block(otherwise)?;
+        self.emit(Op::Label(end));
+        Ok(())
+    }
+
+    /// The size comes from memory, so that the code does not show it.
+    fn alloca(&mut self, bytes: u32) {
+        let Convention { sp, stack_alignment, word, .. } = self.frame.convention;
+        let offset = self.shared.out.data.len();
+        self.shared
+            .out
+            .data
+            .extend(&u64::from(bytes.next_multiple_of(stack_alignment)).to_le_bytes()[..word as usize]);
+        let [size, top] = self.load_data(offset);
+        self.emit(Op::Add { to: top, from: sp, amount: 0 });
+        self.emit(Op::Subtract { to: top, right: size });
+        self.emit(Op::Add { to: sp, from: top, amount: 0 });
+    }
+
+    /// Emits `to = from + amount` as the making of a held value.
+    fn put(&mut self, value: u32, to: Reg, (from, amount): (Reg, i32)) {
+        let origin = Origin { puts: Some((value, to.into())), ..self.program().origin };
+        self.program().emit_from(Op::Add { to, from, amount }, origin);
+    }
+
+    /// Makes a value that no other `hold` and no other live activation has.
+    fn fresh_value(&mut self, home: Home) -> u32 {
+        let value = self.shared.next_serial();
+        self.keep(home, |this, to| {
+            this.put(value, to, (this.frame.convention.sp, (value << 1 | 1).cast_signed()))
+        });
+        value
+    }
+
+    fn hold(&mut self, values: &[Held], body: &[Statement]) -> Result<(), CaseError> {
+        let before = (self.live.len(), self.registers_in_use, self.slots_in_use);
+        for held in values {
+            let mut in_slot = || {
+                let slot = self.take_slot();
+                (slot, self.fresh_value(Home::Slot(slot)))
+            };
+            let live = match *held {
+                Held::Constant(value) => Live::Constant(value),
+                Held::Pointer => Live::Pointer([in_slot(), in_slot()]),
+                Held::Slot => {
+                    let (slot, value) = in_slot();
+                    Live::Value(Home::Slot(slot), value)
+                }
+                Held::Register => {
+                    let home = self.take_register();
+                    Live::Value(home, self.fresh_value(home))
+                }
+                Held::Address => {
+                    let (slot, value) = (self.take_slot(), self.shared.next_serial());
+                    self.put(value, self.frame.convention.scratch[0], self.frame.slot(slot, 0));
+                    Live::Address(slot, value)
+                }
+            };
+            self.live.push((self.logical.len() - 1, live));
+        }
+        self.block(body)?;
+        self.live.truncate(before.0);
+        (self.registers_in_use, self.slots_in_use) = (before.1, before.2);
+        Ok(())
+    }
+
+    /// Arguments are pushed around the call, so the stack map's frame size is
+    /// too small here, as it is in llc's.
+    fn call(&mut self, callee: Label, way: Way, args: u32) {
+        let Convention { word, stack_alignment, scratch: [scratch, _], .. } = self.frame.convention;
+        let (depth, pushed) = (self.frame.depth(), (args * word).next_multiple_of(stack_alignment));
+        self.frame_code().move_sp(depth, depth + pushed - args * word);
+        for left in (0..args).rev() {
+            self.emit(Op::Push { registers: vec![scratch], bytes: word });
+            self.frame_code().moved_to(depth + pushed - left * word);
+        }
+        let start = self.program().here();
+        match way {
+            Way::Direct => self.emit(Op::Call(callee)),
+            Way::Patchable => self.emit(Op::PatchableCall(callee)),
+            Way::Indirect => {
+                self.emit(Op::AddressOf { to: scratch, label: callee });
+                self.emit(Op::CallTo(scratch));
+            }
+        }
+        let back = self.program().here();
+        self.compiled.return_addresses.push(back);
+        if way == Way::Patchable {
+            self.record(RecordKind::Patchpoint, start, vec![(start, false), (back, true)], pushed);
+        } else {
+            self.record(RecordKind::Statepoint, back, vec![(back, true)], pushed);
+        }
+        self.frame_code().move_sp(depth + pushed, depth);
+    }
+
+    fn record(&mut self, kind: RecordKind, at: Label, describes: Vec<(Label, bool)>, pushed: u32) {
+        let situation = Situation { frame: &self.frame, logical: &self.logical, live: &self.live, pushed };
+        let record = situation.record(self.shared.next_serial().into(), kind, at, describes);
+        self.shared.locations += record.locations.len();
+        self.compiled.records.push(record);
+    }
+}

@@ -1,0 +1,67 @@
+//! The LLVM dialect: llc's frame shapes, stack map version 3 and `.eh_frame`.
+
+mod convention;
+mod frame;
+mod lower;
+mod needs;
+mod prologue;
+mod safepoints;
+mod stack_map;
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use framecheck_recording::{Arch, RecordKind};
+
+use self::lower::{Lowered, Lowering};
+use crate::elf::{Linker, Symbol, TEXT_ADDRESS};
+use crate::{Built, Case, CaseError, Dialect, Safepoint, Witness, eh_frame, emit};
+
+pub(crate) const DIALECT: Dialect = Dialect {
+    runtime: "llvm",
+    version: "19",
+    summary: "stack map version 3, with or without .eh_frame",
+    label: |_| "live",
+    build,
+};
+
+fn build(case: &Case, arch: Arch) -> Result<Built, CaseError> {
+    let failed = |error: &dyn Display| {
+        case.source
+            .error(case.functions[case.main].span, format!("cannot encode the case for {arch}: {error}"))
+    };
+    let Lowered { program, functions, scopes, data } = Lowering::run(case, arch)?;
+    let code = emit::assemble(arch, &program, TEXT_ADDRESS).map_err(|error| failed(&error))?;
+
+    let mut linker = Linker::new(arch, &code.bytes);
+    linker.data = data;
+    let section = stack_map::write(&functions, &code);
+    if let Some(section) = section {
+        linker.add_section(".llvm_stackmaps", &section);
+    }
+    if case.functions.iter().any(|function| function.unwind_table) {
+        let described =
+            functions.iter().filter(|function| function.unwind_table).map(|function| &function.frames);
+        let section =
+            eh_frame::write(arch, &code, described, linker.next_address()).map_err(|error| failed(&error))?;
+        linker.add_section(".eh_frame", &section);
+    }
+
+    let mut safepoints = HashMap::new();
+    for function in &functions {
+        let range = code.address(function.frames.start)..code.address(function.frames.end);
+        linker.symbols.push(Symbol { name: function.name.clone(), range });
+        linker.return_addresses.extend(function.return_addresses.iter().map(|label| code.address(*label)));
+        for record in &function.records {
+            if record.kind != RecordKind::Statepoint {
+                linker.record_kinds.push((record.id, record.kind));
+            }
+            for (label, returned) in &record.describes {
+                safepoints
+                    .insert((code.address(*label), *returned), Safepoint { values: record.expected.clone() });
+            }
+        }
+    }
+    let image = linker.link(&code.notes, case.survey).map_err(|error| failed(&error))?;
+    Ok(Built { image, witness: Witness { notes: code.notes, scopes, safepoints } })
+}

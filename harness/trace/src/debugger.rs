@@ -1,0 +1,126 @@
+//! Control of another process, whatever the means.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use framecheck_recording::{Arch, Memory, Registers, Segment};
+
+use crate::Error;
+
+/// Why there are no more stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The thread or program exited with this status.
+    Exited(i32),
+    /// This signal killed the program.
+    Killed(i32),
+    /// The program executed another.
+    Replaced,
+    /// The requested number of stops was reached.
+    Limit,
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited(status) => write!(f, "exited with status {status}"),
+            Self::Killed(signal) => write!(f, "was killed by signal {signal}"),
+            Self::Replaced => f.write_str("executed another program"),
+            Self::Limit => f.write_str("was ended at the limit of stops"),
+        }
+    }
+}
+
+/// The outcome of a step.
+pub(crate) enum Event {
+    Stepped,
+    /// This signal is about to be delivered.
+    Signal(i32),
+    Ended(Ending),
+}
+
+/// What a mapping holds.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Backing {
+    File {
+        path: PathBuf,
+        inode: u64,
+        offset: u64,
+    },
+    /// The kernel's own ELF image.
+    Vdso,
+    Anonymous,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Mapping {
+    pub range: Range<u64>,
+    pub executable: bool,
+    pub backing: Backing,
+}
+
+/// A process of ours with one current thread, which is stopped. Dropping it
+/// ends the process and all that it started.
+pub(crate) trait Debugger: Memory {
+    fn arch(&self) -> Arch;
+    /// The address at which the program's own code starts.
+    fn entry(&self) -> Result<u64, Error>;
+    /// The current thread's first stack pointer.
+    fn origin(&self) -> Option<u64>;
+    fn mappings(&self) -> Result<Vec<Mapping>, Error>;
+    fn registers(&self) -> Result<Registers, Error>;
+    /// Sets the pc and the general registers.
+    fn set_registers(&mut self, registers: &Registers) -> Result<(), Error>;
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error>;
+    /// Runs one instruction, or enters the handler of `signal`.
+    fn step(&mut self, signal: Option<i32>) -> Result<Event, Error>;
+    /// Runs until a thread reaches one of `addresses`, and makes it current.
+    fn run_to(&mut self, addresses: &[u64]) -> Result<Option<Ending>, Error>;
+    /// Runs for `time`, and makes the thread that was busiest at the end current.
+    fn run_for(&mut self, time: Duration) -> Result<Option<Ending>, Error>;
+}
+
+/// The `AT_ENTRY` of an auxiliary vector.
+pub(crate) fn entry_in(arch: Arch, vector: &[u8]) -> Result<u64, Error> {
+    let vector = Segment { address: 0, bytes: vector.to_vec() };
+    let word = |index: u64| vector.word(arch, index * arch.word() as u64);
+    let mut pairs = (0..).map_while(|pair| word(2 * pair).zip(word(2 * pair + 1)));
+    let entry = pairs.find(|(key, _)| *key == AT_ENTRY).map(|(_, entry)| entry);
+    entry.ok_or_else(|| Error::Unsupported("the program has no entry point".into()))
+}
+
+const AT_ENTRY: u64 = 9;
+const BLOCK: usize = 1024;
+
+/// Memory at one stop. Each block is fetched once, so small reads are cheap.
+pub(crate) struct Fetched<'a> {
+    source: &'a dyn Memory,
+    blocks: RefCell<HashMap<u64, Option<Box<[u8; BLOCK]>>>>,
+}
+
+impl<'a> Fetched<'a> {
+    pub fn new(source: &'a dyn Memory) -> Self {
+        Self { source, blocks: RefCell::default() }
+    }
+}
+
+impl Memory for Fetched<'_> {
+    fn read(&self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
+        let mut blocks = self.blocks.borrow_mut();
+        while !buffer.is_empty() {
+            let offset = (address % BLOCK as u64) as usize;
+            let block = blocks.entry(address - offset as u64).or_insert_with_key(|start| {
+                let mut block = Box::new([0; BLOCK]);
+                self.source.read(*start, &mut block[..]).map(|()| block)
+            });
+            let part = buffer.split_off_mut(..buffer.len().min(BLOCK - offset))?;
+            part.copy_from_slice(&block.as_ref()?[offset..][..part.len()]);
+            address = address.checked_add(part.len() as u64)?;
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Steps a generated image from its first instruction to its last.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::process::Command;
+
+use framecheck_recording::{Arch, Image, Memory, Registers, Stop};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::debugger::{Debugger, Event, Fetched};
+use crate::error::Doing;
+use crate::poison::{self, Reaper};
+use crate::ptrace::Ptrace;
+use crate::truth::Truth;
+use crate::{Error, Visit, in_process};
+
+/// A way to stop an image at every instruction. All give the same stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stepper {
+    /// A forked worker takes a real signal before each instruction.
+    InProcess,
+    /// The kernel single-steps the image as a process of its own.
+    Ptrace,
+}
+
+impl Stepper {
+    /// The fastest that can run code for `arch` on this host.
+    pub fn best_for(_arch: Arch) -> Self {
+        Self::InProcess
+    }
+}
+
+/// Takes a stop's registers and memory, and says whether to go on.
+pub(crate) type Sink<'a> = dyn FnMut(&Registers, &dyn Memory) -> Result<bool, Error> + 'a;
+
+/// Runs `image` and shows `visit` each stop. Dead stack is poisoned.
+///
+/// # Errors
+/// Fails if the stepper cannot run here, or if the code faults or overruns its
+/// budget.
+pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Result<(), Error> {
+    let mut truth = Truth::new(image.process.arch)?;
+    let mut stops = 0;
+    let mut sink = |registers: &Registers, memory: &dyn Memory| {
+        stops += 1;
+        if stops > image.budget {
+            return Err(Error::Astray(format!("ran past its budget of {} instructions", image.budget)));
+        }
+        let wish = visit(truth.observe(Stop { process: &image.process, registers, memory }, false));
+        Ok(wish.is_continue() && registers.pc != image.last)
+    };
+    match stepper {
+        Stepper::InProcess => in_process::run(image, &mut sink),
+        Stepper::Ptrace => {
+            let mut file =
+                File::from(memfd_create("image", MFdFlags::MFD_CLOEXEC).doing("make a file for the image")?);
+            file.write_all(&image.process.modules[0].file).doing("write the image")?;
+            let mut debugger =
+                Ptrace::start(&mut Command::new(format!("/proc/self/fd/{}", file.as_raw_fd())))?;
+            run_under(&mut debugger, image, &mut sink)
+        }
+    }
+}
+
+fn run_under(debugger: &mut dyn Debugger, image: &Image, sink: &mut Sink<'_>) -> Result<(), Error> {
+    let mut reaper = Reaper::new(image);
+    let poison = |debugger: &mut dyn Debugger, dead: std::ops::Range<u64>| {
+        let mut bytes = vec![0; (dead.end - dead.start) as usize];
+        poison::fill(image, dead.start, &mut bytes);
+        debugger.write(dead.start, &bytes)
+    };
+    poison(debugger, image.stack.clone())?;
+    debugger.set_registers(&image.start)?;
+    loop {
+        let registers = debugger.registers()?;
+        let dead = reaper.dead(&registers, debugger);
+        poison(debugger, dead)?;
+        if !sink(&registers, &Fetched::new(debugger))? {
+            return Ok(());
+        }
+        match debugger.step(None)? {
+            Event::Stepped => {}
+            Event::Signal(signal) => {
+                return Err(Error::Astray(format!("raised signal {signal} at {:#x}", registers.pc)));
+            }
+            Event::Ended(ending) => return Err(Error::Astray(format!("{ending} too early"))),
+        }
+    }
+}

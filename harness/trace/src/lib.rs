@@ -1,0 +1,24 @@
+//! Stops a program at every instruction, and takes the true stack from what it
+//! executes.
+//!
+//! [`step_image`] runs generated code and [`step_program`] a real program.
+//! Both hand each stop to a visitor, beside the truth. The truth reads no
+//! unwind metadata and shares no code with any unwinder.
+
+mod debugger;
+mod decode;
+mod error;
+mod image;
+mod in_process;
+mod loaded;
+mod poison;
+mod program;
+mod ptrace;
+mod truth;
+
+pub use debugger::Ending;
+pub use decode::Decoder;
+pub use error::Error;
+pub use image::{Stepper, step_image};
+pub use program::{Launch, Start, step_program};
+pub use truth::{Base, Era, Handover, Seen, Stack, Visit};

@@ -1,0 +1,100 @@
+//! Keeps track of the ELF files that a process has loaded.
+
+use std::collections::HashMap;
+use std::fs;
+use std::sync::Arc;
+
+use framecheck_recording::{Module, Process};
+use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
+
+use crate::Error;
+use crate::debugger::{Backing, Debugger, Mapping};
+
+pub(crate) struct Loaded {
+    /// Replaced whenever the modules change.
+    pub process: Arc<Process>,
+    /// Each executable mapping, and the file in it.
+    code: HashMap<Mapping, Option<Module>>,
+}
+
+impl Loaded {
+    pub fn new(process: Process) -> Self {
+        Self { process: Arc::new(process), code: HashMap::new() }
+    }
+
+    /// Whether `pc` was executable at the last [`Loaded::refresh`].
+    pub fn covers(&self, pc: u64) -> bool {
+        self.code.keys().any(|mapping| mapping.range.contains(&pc))
+    }
+
+    pub fn refresh(&mut self, debugger: &dyn Debugger) -> Result<(), Error> {
+        let mut before = std::mem::take(&mut self.code);
+        let mut modules: Vec<Module> = Vec::new();
+        let mut changed = false;
+        for mapping in debugger.mappings()?.into_iter().filter(|mapping| mapping.executable) {
+            let module = before.remove(&mapping).unwrap_or_else(|| {
+                let module = module_in(&mapping, debugger);
+                changed |= module.is_some();
+                module
+            });
+            // Changing a page's protection splits its mapping.
+            let is_new = |module: &Module| {
+                modules.last().is_none_or(|last| (last.bias, &last.name) != (module.bias, &module.name))
+            };
+            modules.extend(module.clone().filter(is_new));
+            self.code.insert(mapping, module);
+        }
+        if changed || before.values().any(Option::is_some) {
+            self.process = Arc::new(Process { modules, ..Process::clone(&self.process) });
+        }
+        Ok(())
+    }
+
+    /// The addresses of the functions called `name`. The file that holds `entry`
+    /// goes first, as it does for the dynamic linker.
+    pub fn functions(&self, name: &str, entry: u64) -> Vec<u64> {
+        let search = |in_program: bool| {
+            let code = self.code.iter().filter(|(mapping, _)| mapping.range.contains(&entry) == in_program);
+            code.filter_map(|(_, module)| module.as_ref())
+                .flat_map(|module| functions_in(module, name))
+                .collect::<Vec<_>>()
+        };
+        let mut found = Some(search(true)).filter(|found| !found.is_empty()).unwrap_or_else(|| search(false));
+        found.sort_unstable();
+        found.dedup();
+        found
+    }
+}
+
+fn functions_in(module: &Module, name: &str) -> Vec<u64> {
+    let Ok(file) = object::File::parse(&*module.file) else { return Vec::new() };
+    (file.symbols().chain(file.dynamic_symbols()))
+        .filter(|symbol| {
+            symbol.kind() == SymbolKind::Text && symbol.is_definition() && symbol.name() == Ok(name)
+        })
+        .map(|symbol| symbol.address().wrapping_add(module.bias))
+        .collect()
+}
+
+/// The ELF file in `mapping`. Anything else is code without metadata.
+fn module_in(mapping: &Mapping, debugger: &dyn Debugger) -> Option<Module> {
+    let length = mapping.range.end - mapping.range.start;
+    let (name, bytes, offset) = match &mapping.backing {
+        Backing::File { path, offset, .. } if path.is_file() => {
+            (path.file_name()?.to_string_lossy().into_owned(), fs::read(path).ok()?, *offset)
+        }
+        Backing::Vdso => {
+            let mut bytes = vec![0; length as usize];
+            debugger.read(mapping.range.start, &mut bytes)?;
+            ("[vdso]".to_owned(), bytes, 0)
+        }
+        _ => return None,
+    };
+    let file = object::File::parse(&*bytes).ok()?;
+    let segment = file.segments().find(|segment| {
+        let (start, size) = segment.file_range();
+        segment.permissions().executable() && start < offset + length && offset < start.saturating_add(size)
+    })?;
+    let linked_at = segment.address().wrapping_sub(segment.file_range().0).wrapping_add(offset);
+    Some(Module { name, bias: mapping.range.start.wrapping_sub(linked_at), file: bytes.into() })
+}

@@ -1,0 +1,184 @@
+//! Steps one thread of a real program.
+
+use std::ffi::OsString;
+use std::ops::ControlFlow;
+use std::process::Command;
+use std::time::Duration;
+
+use framecheck_recording::{Arch, Frame, Process, RecordKind, Registers, Stop};
+
+use crate::debugger::{Debugger, Event, Fetched};
+use crate::decode::Kind;
+use crate::loaded::Loaded;
+use crate::ptrace::Ptrace;
+use crate::truth::Truth;
+use crate::{Ending, Era, Error, Visit};
+
+/// The truth follows a program from its entry for this many instructions. If
+/// the trace starts within them, it knows every frame.
+const LEAD_IN: u32 = 30_000;
+
+/// Where a trace starts.
+#[derive(Clone, Debug)]
+pub enum Start {
+    /// At `main`, or at the entry point of a stripped program.
+    Main,
+    /// In the first thread to reach this function.
+    Function(String),
+    /// After this long, in the thread that is busiest then.
+    After(Duration),
+}
+
+/// What to trace.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// The program.
+    pub program: OsString,
+    /// Its arguments.
+    pub arguments: Vec<OsString>,
+    /// Where to start.
+    pub start: Start,
+    /// The most stops to take.
+    pub stops: u64,
+    /// See [`Process::record_kinds`].
+    pub record_kinds: Vec<(u64, RecordKind)>,
+}
+
+/// Starts a program, shows `visit` each stop of one thread, and ends the program
+/// and all that it started.
+///
+/// Returns why the trace ended, and what it learned of older frames.
+///
+/// # Errors
+/// Fails if the program cannot be started or never gets to the start.
+pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, Vec<Era>), Error> {
+    let debugger = Box::new(Ptrace::start(Command::new(&launch.program).args(&launch.arguments))?);
+    let arch = debugger.arch();
+    let process = Process { arch, modules: Vec::new(), record_kinds: launch.record_kinds.clone() };
+    let mut session = Session {
+        registers: debugger.registers()?,
+        debugger,
+        loaded: Loaded::new(process),
+        truth: Truth::new(arch)?,
+        signalled: false,
+    };
+    match &launch.start {
+        Start::After(time) => {
+            if let Some(ending) = session.debugger.run_for(*time)? {
+                return Err(Error::EndedEarly(ending, "the wait was over".into()));
+            }
+            session.resynchronise()?;
+        }
+        Start::Main => session.reach(None)?,
+        Start::Function(name) => session.reach(Some(name))?,
+    }
+    let mut ending = None;
+    for taken in 1..=launch.stops {
+        if session.observe(visit).is_break() || taken == launch.stops {
+            break;
+        }
+        ending = session.step()?;
+        if ending.is_some() {
+            break;
+        }
+    }
+    Ok((ending.unwrap_or(Ending::Limit), session.truth.into_eras()))
+}
+
+struct Session {
+    debugger: Box<dyn Debugger>,
+    loaded: Loaded,
+    truth: Truth,
+    registers: Registers,
+    /// A signal was delivered on the way to this stop.
+    signalled: bool,
+}
+
+impl Session {
+    fn frame(&self) -> Frame {
+        Frame { pc: self.registers.pc, sp: self.registers.general[self.debugger.arch().sp()] }
+    }
+
+    fn observe(&mut self, visit: &mut Visit<'_>) -> ControlFlow<()> {
+        let memory = Fetched::new(&*self.debugger);
+        visit(self.truth.observe(
+            Stop { process: &self.loaded.process, registers: &self.registers, memory: &memory },
+            self.signalled,
+        ))
+    }
+
+    /// Goes to the next stop.
+    fn step(&mut self) -> Result<Option<Ending>, Error> {
+        let mut signal = None;
+        self.signalled = false;
+        loop {
+            self.signalled |= signal.is_some();
+            match self.debugger.step(signal)? {
+                Event::Stepped => break,
+                Event::Signal(number) => signal = Some(number),
+                Event::Ended(ending) => return Ok(Some(ending)),
+            }
+        }
+        self.registers = self.debugger.registers()?;
+        // Another thread may have loaded the code that this one runs now.
+        if self.truth.next_kind() == Kind::SystemCall || !self.loaded.covers(self.registers.pc) {
+            self.loaded.refresh(&*self.debugger)?;
+        }
+        Ok(None)
+    }
+
+    /// Takes up a thread that has run unseen.
+    fn resynchronise(&mut self) -> Result<(), Error> {
+        self.registers = self.debugger.registers()?;
+        self.signalled = false;
+        self.loaded.refresh(&*self.debugger)?;
+        let sp = self.frame().sp;
+        let stack = self.debugger.mappings()?.into_iter().find(|mapping| mapping.range.contains(&sp));
+        let on_stack = |origin: &u64| stack.is_some_and(|stack| (sp..=stack.range.end).contains(origin));
+        self.truth.restart(self.debugger.origin().filter(on_stack));
+        Ok(())
+    }
+
+    /// Goes to the first instruction of the function `name`, or of `main`.
+    fn reach(&mut self, name: Option<&str>) -> Result<(), Error> {
+        let early = |ending| Error::EndedEarly(ending, format!("it reached `{}`", name.unwrap_or("main")));
+        let entry = self.debugger.entry()?;
+        if self.registers.pc != entry {
+            self.debugger.run_to(&[entry])?.map_or(Ok(()), |ending| Err(early(ending)))?;
+            self.registers = self.debugger.registers()?;
+        }
+        self.loaded.refresh(&*self.debugger)?;
+        let targets = self.loaded.functions(name.unwrap_or("main"), entry);
+        if targets.is_empty() {
+            return name.map_or(Ok(()), |name| Err(Error::NoSymbol(name.into())));
+        }
+        for _ in 0..LEAD_IN {
+            if targets.contains(&self.registers.pc) {
+                return Ok(());
+            }
+            let _ = self.observe(&mut |_| ControlFlow::Continue(()));
+            // A new thread could reach the function unseen.
+            if self.truth.next_kind() == Kind::SystemCall
+                && starts_task(self.debugger.arch(), &self.registers)
+            {
+                break;
+            }
+            self.step()?.map_or(Ok(()), |ending| Err(early(ending)))?;
+        }
+        self.debugger.run_to(&targets)?.map_or(Ok(()), |ending| Err(early(ending)))?;
+        self.resynchronise()?;
+        self.truth.enter(&Stop {
+            process: &self.loaded.process,
+            registers: &self.registers,
+            memory: &*self.debugger,
+        });
+        Ok(())
+    }
+}
+
+/// Whether the system call is `clone`, `fork`, `vfork` or `clone3`.
+fn starts_task(arch: Arch, registers: &Registers) -> bool {
+    match arch {
+        Arch::X86_64 => [56, 57, 58, 435].contains(&registers.general[0]),
+    }
+}

@@ -1,0 +1,121 @@
+//! The raw `ptrace` and `waitpid` calls. nix's wrappers reject real-time
+//! signals, which threaded programs use.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use framecheck_recording::{Arch, Registers};
+use nix::errno::Errno;
+use nix::sys::ptrace;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+use crate::Ending;
+
+/// A change in a traced task.
+pub(super) enum Status {
+    Signal(i32),
+    /// One of the `PTRACE_EVENT_*`.
+    Event(i32),
+    Ended(Ending),
+}
+
+/// Makes the command's process stop after `exec`, and die with us.
+pub(super) fn trace_me(command: &mut Command) -> &mut Command {
+    let hook = || {
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        Ok(ptrace::traceme()?)
+    };
+    // SAFETY: the hook makes two system calls and nothing else.
+    unsafe { command.pre_exec(hook) }
+}
+
+/// The next change in a child or tracee of this thread, or `None` if there is
+/// none yet and `block` is false.
+pub(super) fn wait(block: bool) -> io::Result<Option<(Pid, Status)>> {
+    let mut status = 0;
+    let flags = libc::__WALL | libc::__WNOTHREAD | if block { 0 } else { libc::WNOHANG };
+    let task = loop {
+        // SAFETY: `status` outlives the call.
+        match Errno::result(unsafe { libc::waitpid(-1, &raw mut status, flags) }) {
+            Err(Errno::EINTR) => {}
+            Ok(0) => return Ok(None),
+            result => break Pid::from_raw(result?),
+        }
+    };
+    let status = match status >> 16 {
+        _ if libc::WIFEXITED(status) => Status::Ended(Ending::Exited(libc::WEXITSTATUS(status))),
+        _ if libc::WIFSIGNALED(status) => Status::Ended(Ending::Killed(libc::WTERMSIG(status))),
+        0 => Status::Signal(libc::WSTOPSIG(status)),
+        event => Status::Event(event),
+    };
+    Ok(Some((task, status)))
+}
+
+/// Lets a stopped task go on, with `signal` if it is not 0. One that has been
+/// killed meanwhile is no error, since `wait` reports it.
+pub(super) fn resume(task: Pid, step: bool, signal: i32) -> io::Result<()> {
+    let request = if step { libc::PTRACE_SINGLESTEP } else { libc::PTRACE_CONT };
+    // SAFETY: these requests read and write none of our memory.
+    match Errno::result(unsafe { libc::ptrace(request, task.as_raw(), 0_usize, signal as usize) }) {
+        Ok(_) | Err(Errno::ESRCH) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Sends `SIGSTOP` to one thread.
+pub(super) fn interrupt(task: Pid) -> io::Result<()> {
+    // SAFETY: `tkill` takes two numbers. The task is ours until we reap it.
+    Errno::result(unsafe { libc::syscall(libc::SYS_tkill, task.as_raw(), libc::SIGSTOP) })?;
+    Ok(())
+}
+
+/// The kernel's `NT_PRSTATUS` register set, which is at most this long.
+type Words = [usize; 34];
+
+fn transfer(task: Pid, words: &mut Words, write: bool) -> io::Result<usize> {
+    let request = if write { libc::PTRACE_SETREGSET } else { libc::PTRACE_GETREGSET };
+    let mut vector =
+        libc::iovec { iov_base: words.as_mut_ptr().cast::<c_void>(), iov_len: size_of::<Words>() };
+    // SAFETY: the kernel touches at most `iov_len` bytes of `words`.
+    Errno::result(unsafe {
+        libc::ptrace(request, task.as_raw(), libc::NT_PRSTATUS as usize, &raw mut vector)
+    })?;
+    Ok(vector.iov_len / size_of::<usize>())
+}
+
+/// Where the register set has the pc, the status and each general register, and
+/// how long it is.
+fn layout() -> (usize, usize, impl Iterator<Item = usize>, usize) {
+    match Arch::HOST {
+        Arch::X86_64 => (16, 18, [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0].into_iter(), 27),
+    }
+}
+
+pub(super) fn registers(task: Pid) -> io::Result<Registers> {
+    let mut words = [0; _];
+    let (pc, status, general, length) = layout();
+    if transfer(task, &mut words, false)? != length {
+        return Err(io::Error::other(format!("it is not an {} program", Arch::HOST)));
+    }
+    let mut registers =
+        Registers { pc: words[pc] as u64, status: words[status] as u64, ..Registers::default() };
+    for (value, index) in registers.general.iter_mut().zip(general) {
+        *value = words[index] as u64;
+    }
+    Ok(registers)
+}
+
+pub(super) fn set_registers(task: Pid, registers: &Registers) -> io::Result<()> {
+    let mut words = [0; _];
+    transfer(task, &mut words, false)?;
+    let (pc, _, general, _) = layout();
+    for (index, value) in general.zip(registers.general).chain([(pc, registers.pc)]) {
+        words[index] = value as usize;
+    }
+    transfer(task, &mut words, true).map(drop)
+}

@@ -1,0 +1,111 @@
+//! A true stack. Stacks share their older frames, so keeping one costs nothing.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use framecheck_recording::Frame;
+
+/// What lies beneath the frames that were seen to be built.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Base {
+    /// Nothing.
+    Outermost,
+    /// Frames that were there before we looked.
+    Older {
+        /// An index into the run's list of [`Era`]s.
+        era: usize,
+        /// How many of that era's frames have returned already.
+        returned: usize,
+    },
+}
+
+/// What hindsight has shown of some frames that were there before we looked.
+#[derive(Clone, Debug, Default)]
+pub struct Era {
+    /// Those that were seen to return, newest first.
+    pub confirmed: Vec<Frame>,
+    /// The thread's first stack pointer, if they are on its own stack.
+    pub origin: Option<u64>,
+}
+
+impl Era {
+    /// Whether `frame` can be the outermost. Start-up code pushes a few words
+    /// before its first call; the function that it calls takes more.
+    pub fn can_end_at(&self, frame: Frame) -> bool {
+        self.origin.is_none_or(|origin| frame.sp.abs_diff(origin) <= 64)
+    }
+}
+
+struct Node {
+    frame: Frame,
+    interrupted: bool,
+    /// Where the return address was seen on the stack.
+    slot: Cell<Option<u64>>,
+    older: Option<Rc<Node>>,
+}
+
+/// Dropping by recursion would overflow the stack on a deep one.
+impl Drop for Node {
+    fn drop(&mut self) {
+        let mut older = self.older.take();
+        while let Some(mut node) = older.and_then(Rc::into_inner) {
+            older = node.older.take();
+        }
+    }
+}
+
+/// The callers of the running function.
+#[derive(Clone)]
+pub struct Stack {
+    newest: Option<Rc<Node>>,
+    /// What lies beneath them.
+    pub base: Base,
+}
+
+impl Stack {
+    pub(super) fn new(base: Base) -> Self {
+        Self { newest: None, base }
+    }
+
+    /// The callers, newest first.
+    pub fn callers(&self) -> impl Iterator<Item = Frame> {
+        self.nodes().map(|node| node.frame)
+    }
+
+    /// The callers, each with the place of its return address if that is known.
+    pub(super) fn slots(&self) -> impl Iterator<Item = (Frame, &Cell<Option<u64>>)> {
+        self.nodes().map(|node| (node.frame, &node.slot))
+    }
+
+    fn nodes(&self) -> impl Iterator<Item = &Node> {
+        std::iter::successors(self.newest.as_deref(), |node| node.older.as_deref())
+    }
+
+    /// Whether the newest caller was interrupted by a signal.
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.newest.as_ref().is_some_and(|node| node.interrupted)
+    }
+
+    pub(super) fn with(&self, frame: Frame, interrupted: bool) -> Self {
+        Self {
+            newest: Some(Rc::new(Node {
+                frame,
+                interrupted,
+                slot: Cell::new(None),
+                older: self.newest.clone(),
+            })),
+            base: self.base,
+        }
+    }
+
+    /// The newest caller, and the stack once it runs again.
+    pub(super) fn split(&self) -> Option<(Frame, Self)> {
+        let node = self.newest.as_ref()?;
+        Some((node.frame, Self { newest: node.older.clone(), base: self.base }))
+    }
+
+    /// [`Stack::split`] for each caller in turn.
+    pub(super) fn unwindings(&self) -> impl Iterator<Item = (Frame, Self)> + use<> {
+        std::iter::successors(self.split(), |(_, older)| older.split())
+    }
+}

@@ -1,0 +1,176 @@
+//! Runs the abstract machine along every path until no state changes.
+
+use super::Analysis;
+use super::blocks::{Exhausted, Role};
+use super::state::State;
+use crate::lift::{Flow, Instruction, Op, Place, TEMPORARY, lift};
+use crate::{Address, Code, Pc, PcKind};
+
+/// What an exploration looks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Quest {
+    /// Returns, tail calls and call sites. A path ends at its first call.
+    Landmarks,
+    /// Returns and tail calls, taking every call to come back.
+    Returns,
+    /// This pc, without leaving the function.
+    Reach(Pc),
+}
+
+impl Analysis<'_> {
+    /// Leaves the settled states in the workspace's blocks.
+    pub(super) fn explore(
+        &mut self,
+        quest: Quest,
+        starts: impl Iterator<Item = Pc>,
+        state: &State,
+    ) -> Result<(), Exhausted> {
+        self.workspace.blocks.clear();
+        self.workspace.loads.clear();
+        self.budget = self.effort;
+        for start in starts {
+            self.workspace.blocks.arrive(
+                Place { address: start.address, mode: start.mode },
+                Role::Join,
+                state,
+            )?;
+        }
+        while let Some((place, state)) = self.workspace.blocks.next_pending() {
+            if let Some(code) = self.code_at(place.address) {
+                self.run_block(quest, &code, place, state)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn code_at(&self, address: Address) -> Option<Code> {
+        if self.home.extent.contains(&address) {
+            return Some(self.home.clone());
+        }
+        Some(self.target.owner(Pc::interrupted(address)).ok()?.code)
+    }
+
+    fn run_block(
+        &mut self,
+        quest: Quest,
+        code: &Code,
+        mut at: Place,
+        mut state: State,
+    ) -> Result<(), Exhausted> {
+        // Nothing but padding has run since a call, which may never return.
+        let mut after_call = false;
+        loop {
+            if matches!(quest, Quest::Reach(pc) if pc.kind == PcKind::Interrupted && pc.address == at.address)
+            {
+                self.workspace.blocks.arrive(at, Role::Goal, &state)?;
+            }
+            self.budget = self.budget.checked_sub(1).ok_or(Exhausted)?;
+            let Some(instruction) = self.fetch(code, at) else { return Ok(()) };
+            if !self.run_instruction(quest, at, &instruction, &mut state)? {
+                return Ok(());
+            }
+            after_call = instruction.flow == Flow::Call || (after_call && instruction.ops.is_empty());
+            at = instruction.next;
+            if !code.extent.contains(&at.address) {
+                return Ok(());
+            }
+            match self.workspace.blocks.state(at, Role::Join) {
+                Some(known) if after_call && known.contradicts(&state) => return Ok(()),
+                Some(_) => return self.workspace.blocks.arrive(at, Role::Join, &state),
+                None => {}
+            }
+        }
+    }
+
+    fn fetch(&mut self, code: &Code, at: Place) -> Option<Instruction> {
+        match lift(self.home.abi.arch, self.target.memory, at, &code.extent) {
+            Ok(instruction) => {
+                self.footprint.insert(at.address.0..instruction.next.address.0);
+                Some(instruction)
+            }
+            Err(error) => {
+                self.unreadable = Some(error);
+                None
+            }
+        }
+    }
+
+    /// Returns whether the path goes on at the next instruction.
+    fn run_instruction(
+        &mut self,
+        quest: Quest,
+        at: Place,
+        instruction: &Instruction,
+        state: &mut State,
+    ) -> Result<bool, Exhausted> {
+        for op in &instruction.ops {
+            state.execute(*op, &mut self.workspace.loads);
+        }
+        match instruction.flow {
+            Flow::Next => return Ok(true),
+            Flow::Branch { target, if_equal: Some(true) } => {
+                let mut taken = state.clone();
+                taken.assume_equal();
+                self.jump(quest, target, &taken)?;
+                return Ok(true);
+            }
+            Flow::Branch { target, if_equal } => {
+                self.jump(quest, target, state)?;
+                if if_equal.is_some() {
+                    state.assume_equal();
+                }
+                return Ok(true);
+            }
+            Flow::Call => return self.call(quest, instruction.next, state),
+            Flow::Jump(target) => self.jump(quest, target, state)?,
+            Flow::Return(_) | Flow::JumpThrough(_) if matches!(quest, Quest::Reach(_)) => {}
+            Flow::Return(from) => {
+                state.execute(Op::Set { to: TEMPORARY, from, offset: 0 }, &mut self.workspace.loads);
+                self.workspace.blocks.arrive(at, Role::Return, state)?;
+            }
+            Flow::JumpThrough(slot) => {
+                if let Some(address) = self.slot_target(slot) {
+                    self.jump(quest, Place { address, ..at }, state)?;
+                }
+            }
+            Flow::Stop => {}
+        }
+        Ok(false)
+    }
+
+    fn call(&mut self, quest: Quest, next: Place, state: &mut State) -> Result<bool, Exhausted> {
+        state.call();
+        match quest {
+            Quest::Landmarks => self.workspace.blocks.arrive(next, Role::CallSite, state)?,
+            Quest::Reach(pc) if pc.kind == PcKind::Returned && pc.address == next.address => {
+                self.workspace.blocks.arrive(next, Role::Goal, state)?;
+            }
+            _ => {}
+        }
+        Ok(quest != Quest::Landmarks)
+    }
+
+    fn jump(&mut self, quest: Quest, target: Place, state: &State) -> Result<(), Exhausted> {
+        let role = match quest {
+            Quest::Reach(_) if !self.home.extent.contains(&target.address) => return Ok(()),
+            Quest::Reach(_) => Role::Join,
+            // Any other outward jump goes to a cold part or a shared tail,
+            // which runs in this frame.
+            _ => match self.code_at(target.address) {
+                Some(code) if code.is_entry(target.address) => Role::TailCall,
+                Some(_) => Role::Join,
+                None => return Ok(()),
+            },
+        };
+        self.workspace.blocks.arrive(target, role, state)
+    }
+
+    /// Where a jump through a linkage slot goes, if that is the start of some
+    /// code or a lazy-binding path in this code. A slot that holds anything
+    /// else may hold a return address.
+    fn slot_target(&self, slot: Address) -> Option<Address> {
+        let target = Address(self.target.memory.word(self.home.abi.arch, slot).ok()?);
+        let code = self.code_at(target)?;
+        (code.extent.start == target || code.extent == self.home.extent).then_some(target)
+    }
+}

@@ -1,0 +1,167 @@
+//! Derives frame layouts from machine code, by abstract interpretation.
+//!
+//! Code is only ever decoded forwards, from an instruction that is known to be
+//! one. No prologue is matched against a pattern, so any order of saves and
+//! stack adjustments is understood. A layout depends on the code alone, never
+//! on a sample's registers, so it can be cached.
+
+mod blocks;
+mod explore;
+mod layouts;
+mod state;
+mod value;
+
+use self::blocks::{Block, Blocks, Role};
+use self::explore::Quest;
+use self::state::State;
+use self::value::{Loads, Value};
+use crate::lift::TEMPORARY;
+use crate::runtime::{Owned, Target};
+use crate::spans::Spans;
+use crate::{Base, Code, Error, Layout, Memory, Pc, PcKind, Rule, Source};
+
+/// The addresses of the code that an analysis has read.
+pub(crate) type Footprint = Spans<u64, 4>;
+
+/// Working memory for analysing code: about 4 MiB of address space, of which a
+/// typical function touches a few pages.
+pub struct Workspace {
+    blocks: Blocks,
+    loads: Loads,
+}
+
+impl Workspace {
+    /// Sets the memory aside. Analysis then never allocates.
+    pub fn new() -> Self {
+        Self { blocks: Blocks::new(), loads: Loads::default() }
+    }
+}
+
+impl Default for Workspace {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// The analysis of one piece of code.
+pub(crate) struct Analysis<'a> {
+    target: Target<'a>,
+    home: &'a Code,
+    workspace: &'a mut Workspace,
+    /// The most instructions that one exploration may run, and how many are left.
+    pub effort: u32,
+    budget: u32,
+    footprint: Footprint,
+    unreadable: Option<Error>,
+}
+
+impl<'a> Analysis<'a> {
+    pub fn new(target: Target<'a>, owner: &'a Owned<'_>, workspace: &'a mut Workspace) -> Self {
+        Self::of_code(target, &owner.code, workspace)
+    }
+
+    fn of_code(target: Target<'a>, home: &'a Code, workspace: &'a mut Workspace) -> Self {
+        Self {
+            target,
+            home,
+            workspace,
+            effort: 100_000,
+            budget: 0,
+            footprint: Footprint::default(),
+            unreadable: None,
+        }
+    }
+
+    /// The code that was read, or the error if some of it could not be.
+    pub fn finish(self) -> Result<Footprint, Error> {
+        self.unreadable.map_or(Ok(self.footprint), Err)
+    }
+
+    /// Runs ahead to a return, a tail call or a call site with a published rule.
+    pub fn run_ahead(&mut self, pc: Pc) -> Option<Layout> {
+        let abi = self.home.abi;
+        self.explore(Quest::Landmarks, [pc].into_iter(), &State::initial(abi)).ok()?;
+        let Workspace { blocks, loads } = &mut *self.workspace;
+        let mut layouts = blocks.ends().filter_map(|end| layout_through(self.target, end, loads));
+        let mut layout = layouts.next()?;
+        while layout.gaps(abi).0 != 0
+            && let Some(other) = layouts.next()
+        {
+            layout.fill_gaps(abi, &other);
+        }
+        Some(layout)
+    }
+
+    /// Runs ahead as if every call came back. What follows a call that does not
+    /// can be anything, so all the returns that are found must agree.
+    pub fn run_through_calls(&mut self, pc: Pc) -> Option<Layout> {
+        let mut state = State::initial(self.home.abi);
+        if pc.kind == PcKind::Returned {
+            state.call();
+        }
+        if !self.home.extent.contains(&pc.address) {
+            return None;
+        }
+        self.explore(Quest::Returns, [pc].into_iter(), &state).ok()?;
+        let Workspace { blocks, loads } = &mut *self.workspace;
+        let mut layouts = blocks.ends().filter_map(|end| layout_through(self.target, end, loads));
+        let first = layouts.next()?;
+        let agrees = |other: Layout| {
+            (other.caller_sp, other.return_address) == (first.caller_sp, first.return_address)
+        };
+        layouts.all(agrees).then_some(first)
+    }
+
+    /// Follows the branches from the code's entries to `pc`.
+    pub fn follow_entries(&mut self, pc: Pc) -> Option<Layout> {
+        layouts::after(self.state_at(pc)?)
+    }
+
+    fn state_at(&mut self, pc: Pc) -> Option<&State> {
+        let entries = self.home.entries.into_iter().flatten();
+        self.explore(Quest::Reach(pc), entries, &State::at_entry(self.home.abi)).ok()?;
+        self.workspace.blocks.ends().next().map(|goal| &goal.state)
+    }
+}
+
+/// The layout at the start of the paths that lead to `end`.
+fn layout_through(target: Target<'_>, end: &Block, loads: &mut Loads) -> Option<Layout> {
+    let abi = end.state.abi();
+    let own = |reg| Source::Value(Base::Register(reg), 0);
+    let there = match end.role {
+        Role::Return => Layout::new(abi, own(abi.sp), own(TEMPORARY)),
+        Role::TailCall => abi.entry_layout(),
+        Role::CallSite => {
+            let pc = Pc { mode: end.place.mode, ..Pc::returned(end.place.address) };
+            match target.owner(pc).ok()?.runtime.landmark(target.memory, pc).ok()?? {
+                Rule::Layout(layout) => layout,
+                _ => return None,
+            }
+        }
+        Role::Join | Role::Goal => return None,
+    };
+    layouts::before(&end.state, &there, loads)
+}
+
+/// The caller's stack pointer minus the frame pointer at `pc`, or `None` if
+/// `code` keeps no frame pointer there.
+///
+/// A register is a frame pointer if it points at a saved copy of itself or of
+/// the return address. It then need not be two words below the caller's stack
+/// pointer: other registers may be saved above it.
+pub fn frame_pointer_delta(
+    memory: &dyn Memory,
+    code: &Code,
+    pc: Pc,
+    workspace: &mut Workspace,
+) -> Option<i32> {
+    let mut analysis = Analysis::of_code(Target { runtimes: &[], memory }, code, workspace);
+    let state = analysis.state_at(pc)?;
+    code.abi.frame_pointers.iter().find_map(|reg| {
+        let pointer = state.get(reg)?;
+        let mut record = core::iter::once(reg).chain(code.abi.link);
+        record
+            .any(|saved| state.slot_holding(Value::initial(saved)) == Some(pointer))
+            .then(|| layouts::caller_sp(state).minus(pointer))?
+    })
+}

@@ -1,0 +1,229 @@
+//! The abstract machine: registers and stack slots that hold symbolic values.
+//!
+//! Only stores through the initial stack pointer or frame pointer are tracked.
+//! Other stores are taken not to hit a saved register, as every calling
+//! convention requires.
+
+use core::ops::Range;
+
+use arrayvec::ArrayVec;
+
+use super::value::{Loads, Symbol, Value};
+use crate::lift::{Op, TEMPORARY};
+use crate::registers::COUNT;
+use crate::spans::Spans;
+use crate::{Abi, Reg, RegSet};
+
+/// What has been stored through one of the two ways into the stack.
+#[derive(Clone, Debug, Default)]
+struct Writes {
+    /// Offsets that no longer hold their initial contents.
+    dirty: Spans<i64, 4>,
+    /// The registers whose initial values were stored.
+    registers: RegSet,
+}
+
+/// What is known before one instruction.
+#[derive(Clone, Debug)]
+pub(super) struct State {
+    abi: &'static Abi,
+    registers: [Option<Value>; COUNT + 1],
+    /// Stack words that were written with a known value, oldest first.
+    slots: ArrayVec<(Value, Value), 24>,
+    /// Through the stack pointer, and through a frame pointer.
+    writes: [Writes; 2],
+    /// The flags say whether the stack pointer equals this register.
+    sp_against: Option<Reg>,
+}
+
+impl State {
+    /// Every register and stack word holds its initial value.
+    pub fn initial(abi: &'static Abi) -> Self {
+        Self {
+            abi,
+            registers: core::array::from_fn(|index| Some(Value::initial(Reg(index as u8)))),
+            slots: ArrayVec::new(),
+            writes: Default::default(),
+            sp_against: None,
+        }
+    }
+
+    /// The state at a function's entry, where a pushed return address is the
+    /// initial value of [`TEMPORARY`].
+    pub fn at_entry(abi: &'static Abi) -> Self {
+        let mut state = Self::initial(abi);
+        if abi.link.is_none() {
+            state.slots.push((Value::initial(abi.sp), Value::initial(TEMPORARY)));
+        }
+        state
+    }
+
+    pub fn abi(&self) -> &'static Abi {
+        self.abi
+    }
+
+    pub fn get(&self, reg: Reg) -> Option<Value> {
+        *self.registers.get(usize::from(reg.0))?
+    }
+
+    pub fn sp(&self) -> Option<Value> {
+        self.get(self.abi.sp)
+    }
+
+    /// The address of the oldest stack slot that holds `value`.
+    pub fn slot_holding(&self, value: Value) -> Option<Value> {
+        self.slots.iter().find(|(_, held)| *held == value).map(|(address, _)| *address)
+    }
+
+    fn set(&mut self, reg: Reg, value: Option<Value>) {
+        if reg == self.abi.sp || self.sp_against == Some(reg) {
+            self.sp_against = None;
+        }
+        let grows = || Some(value?.minus(self.sp()?)? <= 0);
+        if reg == self.abi.sp
+            && let Some(sp) = value
+            && grows() != Some(true)
+        {
+            self.release_below(sp);
+        }
+        if let Some(slot) = self.registers.get_mut(usize::from(reg.0)) {
+            *slot = value;
+        }
+    }
+
+    fn release_below(&mut self, sp: Value) {
+        self.slots.retain(|(address, _)| address.minus(sp).is_none_or(|above| above >= 0));
+    }
+
+    /// Whether `address` counts from the initial stack or frame pointer.
+    pub fn is_on_stack(&self, address: Value) -> bool {
+        self.way(address).is_some()
+    }
+
+    /// Which of [`State::writes`] covers `address`.
+    fn way(&self, address: Value) -> Option<usize> {
+        match address.symbol {
+            Symbol::Register(reg) if reg == self.abi.sp => Some(0),
+            Symbol::Register(reg) if self.abi.frame_pointers.contains(reg) => Some(1),
+            _ => None,
+        }
+    }
+
+    fn store(&mut self, address: Option<Value>, size: u16, value: Option<Value>) {
+        let Some((address, way)) = address.and_then(|address| Some((address, self.way(address)?))) else {
+            return;
+        };
+        let word = i32::from(self.abi.word);
+        let overlaps = |slot: Value| slot.minus(address).is_some_and(|at| -word < at && at < size.into());
+        self.slots.retain(|(slot, _)| !overlaps(*slot));
+        self.writes[way].dirty.insert(bytes(address, size));
+        if let Some(value) = value.filter(|value| value.symbol != Symbol::Zero) {
+            if let Symbol::Register(reg) = value.symbol {
+                self.writes[way].registers = self.writes[way].registers.with(reg);
+            }
+            // With no room the word is merely dirty. Prologues come first, so
+            // the slots that matter are in already.
+            let _ = self.slots.try_push((address, value));
+        }
+    }
+
+    /// The word at `address`.
+    pub fn load(&self, address: Value, loads: &mut Loads) -> Option<Value> {
+        if let Some((_, value)) = self.slots.iter().find(|(slot, _)| *slot == address) {
+            return Some(*value);
+        }
+        let way = self.way(address);
+        let dead = way == Some(0) && address.offset < -i32::from(self.abi.red_zone);
+        let dirty =
+            way.is_some_and(|way| self.writes[way].dirty.overlaps(&bytes(address, self.abi.word.into())));
+        if dead || dirty { None } else { loads.contents(address) }
+    }
+
+    /// The registers that may have been stored at `address` under another name.
+    ///
+    /// The distance between the initial stack and frame pointers is unknown, so
+    /// a word that is loaded through one may have been stored through the other.
+    pub fn possibly_stored_at(&self, address: Value) -> RegSet {
+        let way = self.way(address);
+        let others = self.writes.iter().enumerate().filter(|(index, _)| Some(*index) != way);
+        RegSet(others.fold(0, |set, (_, writes)| set | writes.registers.0))
+    }
+
+    pub fn execute(&mut self, op: Op, loads: &mut Loads) {
+        let sum = |reg, offset| self.get(reg)?.plus(offset);
+        match op {
+            Op::Set { to, from, offset } => self.set(to, sum(from, offset)),
+            Op::Constant { to, value } => self.set(to, Some(Value::constant(value))),
+            Op::Combine { to, left, right, subtract } => {
+                let amount = self.get(right).and_then(Value::as_constant);
+                let amount =
+                    amount.and_then(|amount| if subtract { amount.checked_neg() } else { Some(amount) });
+                self.set(to, amount.and_then(|amount| sum(left, amount)));
+            }
+            Op::Load { to, base, offset } => {
+                // A context switch loads its return address from the heap. Other
+                // such loads are of no use, and must leave room for the stack's.
+                let wanted = |address: &Value| {
+                    base == self.abi.sp || self.is_on_stack(*address) || loads.has_room_to_spare()
+                };
+                self.set(to, sum(base, offset).filter(wanted).and_then(|address| self.load(address, loads)));
+            }
+            Op::Store { from, base, offset } => {
+                self.store(sum(base, offset), self.abi.word.into(), self.get(from))
+            }
+            Op::Overwrite { base, offset, size } => self.store(sum(base, offset), size, None),
+            Op::Clobber(registers) => registers.iter().for_each(|reg| self.set(reg, None)),
+            Op::Flags { sp_against } => self.sp_against = sp_against,
+        }
+    }
+
+    /// The effect of a call that follows the convention.
+    pub fn call(&mut self) {
+        for reg in RegSet(!self.abi.preserved.with(self.abi.sp).0).iter() {
+            self.set(reg, None);
+        }
+        self.sp_against = None;
+        if let Some(sp) = self.sp() {
+            self.release_below(sp);
+        }
+    }
+
+    /// Learns that the last comparison found equality. This is what recovers
+    /// the stack pointer after a loop of stack probes.
+    pub fn assume_equal(&mut self) {
+        if let Some(limit) = self.sp_against.and_then(|reg| self.get(reg)) {
+            self.set(self.abi.sp, Some(limit));
+        }
+    }
+
+    /// Whether the two cannot both be states of one instruction of a fixed
+    /// frame.
+    pub fn contradicts(&self, other: &Self) -> bool {
+        let distance = || self.sp()?.minus(other.sp()?);
+        distance().is_some_and(|distance| distance != 0)
+    }
+
+    /// Keeps what also holds in `other`, and returns whether anything was lost.
+    pub fn join(&mut self, other: &Self) -> bool {
+        let mut changed = false;
+        for (mine, theirs) in self.registers.iter_mut().zip(&other.registers) {
+            changed |= mine != theirs && mine.take().is_some();
+        }
+        changed |= self.sp_against != other.sp_against && self.sp_against.take().is_some();
+        let slots = self.slots.len();
+        self.slots.retain(|slot| other.slots.contains(slot));
+        changed |= self.slots.len() != slots;
+        for (mine, theirs) in self.writes.iter_mut().zip(&other.writes) {
+            changed |= theirs.registers.0 & !mine.registers.0 != 0;
+            mine.registers.0 |= theirs.registers.0;
+            for span in theirs.dirty.iter() {
+                changed |= mine.dirty.insert(span);
+            }
+        }
+        changed
+    }
+}
+
+fn bytes(address: Value, size: u16) -> Range<i64> {
+    i64::from(address.offset)..i64::from(address.offset) + i64::from(size)
+}

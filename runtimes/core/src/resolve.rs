@@ -1,0 +1,61 @@
+//! Chooses between what the metadata says and what the code shows.
+
+use crate::analysis::Analysis;
+use crate::runtime::Owned;
+use crate::{Error, Found, Layout, Memory, Pc, PcKind, Rule};
+
+/// Published rules go wrong in prologues and epilogues, which are close to a
+/// call or a return. So a check of one need not run far.
+const EFFORT_TO_CHECK: u32 = 600;
+
+/// Finds the rule for `pc`.
+///
+/// Metadata is written for call sites, so it is believed there. Elsewhere it
+/// can be false (an epilogue without rows, say), and the code wins.
+pub(crate) fn resolve(
+    analysis: &mut Analysis<'_>,
+    memory: &dyn Memory,
+    owner: &Owned<'_>,
+    pc: Pc,
+) -> Result<(Rule, Found), Error> {
+    let published = match owner.runtime.landmark(memory, pc)? {
+        Some(rule @ (Rule::Outermost | Rule::Resume)) => return Ok((rule, Found::Published)),
+        Some(rule) if pc.kind == PcKind::Returned => return Ok((rule, Found::Published)),
+        other => other,
+    };
+    if published.is_some() {
+        analysis.effort = EFFORT_TO_CHECK;
+    }
+    let derived = match pc.kind {
+        PcKind::Interrupted => at_interruption(analysis, pc, published.as_ref(), owner),
+        // The call may never return, so what follows it is weaker evidence
+        // than what leads to it.
+        PcKind::Returned => analysis.follow_entries(pc).map(|layout| (layout, Found::FromEntry)),
+    };
+    derived
+        .map(|(layout, found)| (Rule::Layout(layout), found))
+        .or(published.map(|rule| (rule, Found::Published)))
+        .or_else(|| Some((Rule::Layout(analysis.run_through_calls(pc)?), Found::Guessed)))
+        .ok_or(Error::NoLandmark(pc.address))
+}
+
+fn at_interruption(
+    analysis: &mut Analysis<'_>,
+    pc: Pc,
+    published: Option<&Rule>,
+    owner: &Owned<'_>,
+) -> Option<(Layout, Found)> {
+    let abi = owner.code.abi;
+    let Some(mut layout) = analysis.run_ahead(pc) else {
+        return Some((analysis.follow_entries(pc)?, Found::FromEntry));
+    };
+    if layout.gaps(abi).0 != 0 {
+        if let Some(other) = analysis.follow_entries(pc) {
+            layout.fill_gaps(abi, &other);
+        }
+        if let Some(Rule::Layout(other)) = published {
+            layout.fill_gaps(abi, other);
+        }
+    }
+    Some((layout, Found::RunAhead))
+}

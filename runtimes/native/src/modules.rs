@@ -1,0 +1,46 @@
+//! All the ELF files of a process, as one runtime.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use framecheck_core::{Address, Code, Context, Error, Memory, Pc, Rule, Runtime};
+
+use crate::Module;
+
+/// The native code of a process.
+#[derive(Clone, Default)]
+pub struct Native {
+    /// In address order.
+    modules: Vec<Arc<Module>>,
+}
+
+impl FromIterator<Arc<Module>> for Native {
+    fn from_iter<I: IntoIterator<Item = Arc<Module>>>(modules: I) -> Self {
+        let mut modules: Vec<_> = modules.into_iter().collect();
+        modules.sort_by_key(|module| module.extent().end);
+        Self { modules }
+    }
+}
+
+impl Native {
+    /// The module whose code spans `address`.
+    pub fn module_at(&self, address: Address) -> Option<&Module> {
+        let module =
+            self.modules.get(self.modules.partition_point(|module| module.extent().end <= address))?;
+        module.extent().contains(&address).then_some(module)
+    }
+}
+
+impl Runtime for Native {
+    fn code_at(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Code>, Error> {
+        self.module_at(pc.inside()).map_or(Ok(None), |module| module.code_at(memory, pc))
+    }
+
+    fn landmark(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Rule>, Error> {
+        self.module_at(pc.inside()).map_or(Ok(None), |module| module.landmark(memory, pc))
+    }
+
+    fn resume(&self, memory: &dyn Memory, frame: &Context) -> Result<Option<Context>, Error> {
+        self.module_at(frame.pc.inside()).ok_or(Error::UnknownCode(frame.pc.address))?.resume(memory, frame)
+    }
+}
