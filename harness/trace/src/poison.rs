@@ -26,7 +26,7 @@ pub(crate) struct Reaper<'a> {
 
 impl<'a> Reaper<'a> {
     pub fn new(image: &'a Image) -> Self {
-        Self { image, previous_sp: image.start.general[image.process.arch.sp()] }
+        Self { image, previous_sp: image.stack.end }
     }
 
     /// The addresses that died with the last instruction. If there are none,

@@ -240,6 +240,7 @@ impl Truth {
         let holds_target =
             |step: &&Step| step.registers.general.iter().any(|value| self.arch.strip(*value) == here.pc);
         let stops = self.straight.max(self.recent.iter().rev().take_while(holds_target).count());
+        let damaged = self.damage.before_leaving(&self.stack);
         // The stack that is left may only be suspended.
         let left: Vec<_> = self.stack.unwindings().collect();
         match after {
@@ -257,6 +258,6 @@ impl Truth {
         }
         self.landings.extend(left);
         self.change(self.stack.clone());
-        Handover { stops, after: self.stack.with(here, false), damaged: self.damage.leading_to(here.pc) }
+        Handover { stops, after: self.stack.with(here, false), damaged }
     }
 }

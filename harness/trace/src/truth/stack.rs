@@ -5,6 +5,8 @@ use std::rc::Rc;
 
 use framecheck_recording::Frame;
 
+use super::damage::Slot;
+
 /// What lies beneath the frames that were seen to be built.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Base {
@@ -40,7 +42,7 @@ struct Node {
     frame: Frame,
     interrupted: bool,
     /// Where the return address was seen on the stack.
-    slot: Cell<Option<u64>>,
+    slot: Cell<Slot>,
     older: Option<Rc<Node>>,
 }
 
@@ -73,7 +75,7 @@ impl Stack {
     }
 
     /// The callers, each with the place of its return address if that is known.
-    pub(super) fn slots(&self) -> impl Iterator<Item = (Frame, &Cell<Option<u64>>)> {
+    pub(super) fn slots(&self) -> impl Iterator<Item = (Frame, &Cell<Slot>)> {
         self.nodes().map(|node| (node.frame, &node.slot))
     }
 
@@ -91,7 +93,7 @@ impl Stack {
             newest: Some(Rc::new(Node {
                 frame,
                 interrupted,
-                slot: Cell::new(None),
+                slot: Cell::new(Slot::Unseen),
                 older: self.newest.clone(),
             })),
             base: self.base,

@@ -152,8 +152,8 @@ impl Analysis<'_> {
 
     fn jump(&mut self, quest: Quest, target: Place, state: &State) -> Result<(), Exhausted> {
         let role = match quest {
-            Quest::Reach(_) if !self.home.extent.contains(&target.address) => return Ok(()),
-            Quest::Reach(_) => Role::Join,
+            _ if self.home.extent.contains(&target.address) => Role::Join,
+            Quest::Reach(_) => return Ok(()),
             // Any other outward jump goes to a cold part or a shared tail,
             // which runs in this frame.
             _ => match self.code_at(target.address) {

@@ -1,0 +1,121 @@
+//! Images are what they claim to be: hostile to guessing, true in their tables,
+//! and the same under every stepper.
+
+mod support;
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use framecheck::built_in_cases;
+use framecheck::unwinder::{Answer, Core, Unwinder};
+use framecheck_core::{Address, Memory, Rule, Runtime};
+use framecheck_native::Module;
+use framecheck_recording::{Arch, Frame, Image, Process, Stop};
+use framecheck_synth::{Case, DIALECTS};
+use framecheck_trace::{Error, Seen, Stepper, step_image};
+use support::{built_in, run_on_host};
+
+fn image(case: &Case) -> Image {
+    DIALECTS[0].build(case, Arch::HOST).unwrap().image
+}
+
+fn each_stop(image: &Image, mut visit: impl FnMut(&Seen<'_>)) {
+    let mut visit = |seen: Seen<'_>| {
+        visit(&seen);
+        ControlFlow::Continue(())
+    };
+    step_image(image, Stepper::InProcess, &mut visit).unwrap();
+}
+
+struct Target<'a>(&'a dyn framecheck_recording::Memory);
+
+impl Memory for Target<'_> {
+    fn read(&self, address: Address, buffer: &mut [u8]) -> Result<(), framecheck_core::Error> {
+        self.0.read(address.0, buffer).ok_or(framecheck_core::Error::Unreadable(address))
+    }
+}
+
+/// The core prefers the code at an interrupted pc, so a false row would pass
+/// the suite unseen.
+#[test]
+fn the_unwind_tables_alone_are_right_at_every_instruction() {
+    let mut rows = 0;
+    for file in built_in_cases() {
+        let image = image(&file.parse().unwrap());
+        let module = Module::parse(&image.process.modules[0].file, 0).unwrap();
+        each_stop(&image, |seen| {
+            let ((arch, top), memory) = (Core::context(&seen.stop), Target(seen.stop.memory));
+            let Some(Rule::Layout(layout)) = module.landmark(&memory, top.pc).unwrap() else { return };
+            let caller = layout.apply(arch.abi(), &memory, &top.registers).unwrap();
+            let found = Frame { pc: caller.pc.address.0, sp: caller.registers.get(arch.abi().sp).unwrap() };
+            assert_eq!(Some(found), seen.stack.callers().next(), "{} at {}", file.name, top.pc.address);
+            rows += 1;
+        });
+    }
+    assert!(rows > 4000);
+}
+
+#[test]
+fn a_slot_that_is_not_yet_written_never_holds_the_last_visits_value() {
+    let case = Case::parse("test", "fn main { loop 3 { call f } }\nfn f saves=2 { call g }\nfn g { work 1 }")
+        .unwrap();
+    let (image, mut at_entry) = (image(&case), Vec::new());
+    let module = Module::parse(&image.process.modules[0].file, 0).unwrap();
+    let entry = module.symbols().iter().find(|symbol| symbol.name == "f").unwrap().start.0;
+    each_stop(&image, |seen| {
+        let below = |words: u64| {
+            seen.stop
+                .memory
+                .word(Arch::HOST, seen.stop.frame().sp - words * Arch::HOST.word() as u64)
+                .unwrap()
+        };
+        if seen.stop.registers.pc == entry {
+            at_entry.push((1..=8).map(below).collect::<Vec<_>>());
+        }
+    });
+    assert_eq!(at_entry, vec![at_entry[0].clone(); 3]);
+    assert_eq!(at_entry[0].iter().filter(|word| image.decoys.contains(word)).count(), 4);
+}
+
+#[test]
+fn a_run_past_its_budget_is_stopped() {
+    let image = Image { budget: 10, ..image(&built_in("frames/leaf")) };
+    let error = step_image(&image, Stepper::InProcess, &mut |_| ControlFlow::Continue(())).unwrap_err();
+    assert!(matches!(error, Error::Astray(ref what) if what.contains("budget")), "{error}");
+}
+
+#[test]
+fn code_that_faults_takes_only_the_worker_down() {
+    let mut image = image(&built_in("frames/leaf"));
+    image.start.general[Arch::HOST.sp()] = 64;
+    let error = step_image(&image, Stepper::InProcess, &mut |_| ControlFlow::Continue(())).unwrap_err();
+    assert!(error.to_string().contains("raised signal 11"), "{error}");
+}
+
+/// One core, whose cache outlives each run.
+struct Kept(Arc<std::sync::Mutex<Core>>);
+
+impl Unwinder for Kept {
+    fn name(&self) -> &str {
+        "kept"
+    }
+
+    fn attach(&mut self, process: &Arc<Process>) -> Result<(), framecheck::Error> {
+        self.0.lock().unwrap().attach(process)
+    }
+
+    fn unwind(&mut self, stop: &Stop<'_>) -> Answer {
+        self.0.lock().unwrap().unwind(stop)
+    }
+}
+
+/// Every image loads at one address, so each replaces the code of the last.
+#[test]
+fn cached_rules_do_not_outlive_their_code() {
+    let core = Arc::default();
+    for file in built_in_cases() {
+        for case in [file.parse().unwrap(), file.parse().unwrap().without_unwind_tables()] {
+            assert!(run_on_host(&case, Kept(Arc::clone(&core))).outcomes[0].passed(), "{}", file.name);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The judge can fail: each kind of bad answer gets its verdict.
+
+mod support;
+
+use std::sync::Arc;
+
+use framecheck::unwinder::{Answer, Core, End, Unwinder};
+use framecheck::{Error, FrameCounts, Outcome};
+use framecheck_recording::{Process, Stop};
+use support::{Spoiled, built_in, run_on_host};
+
+/// The outcome when every answer of two or more frames is spoiled.
+fn spoil(case: &str, spoil: fn(&mut Answer)) -> Outcome {
+    run_on_host(&built_in(case), Spoiled::new(spoil)).outcomes.remove(0)
+}
+
+/// Only the stops in the start-up code have a single frame.
+#[track_caller]
+fn assert_all(outcome: &Outcome, count: fn(&FrameCounts) -> u64) {
+    assert!(outcome.frames.exact <= 8 && outcome.stops > 20, "{:?}", outcome.frames);
+    assert_eq!(count(&outcome.frames), outcome.stops - outcome.frames.exact, "{:?}", outcome.frames);
+    assert!(!outcome.passed());
+}
+
+#[test]
+fn a_short_stack_is_wrong_if_called_whole_and_truncated_if_not() {
+    assert_all(&spoil("frames/leaf", |answer| answer.frames.truncate(1)), |counts| counts.wrong);
+    let honest = |answer: &mut Answer| {
+        answer.frames.truncate(1);
+        answer.end = End::Stopped("tired".into());
+    };
+    assert_all(&spoil("frames/leaf", honest), |counts| counts.truncated);
+}
+
+#[test]
+fn an_extra_frame_is_wrong_even_if_the_walk_then_stops() {
+    let invent = |answer: &mut Answer| {
+        answer.frames.push(answer.frames[1]);
+        answer.end = End::Stopped("lost".into());
+    };
+    assert_all(&spoil("frames/leaf", invent), |counts| counts.wrong);
+}
+
+#[test]
+fn the_right_pc_with_another_sp_is_wrong() {
+    assert_all(&spoil("recursion/direct", |answer| answer.frames.last_mut().unwrap().sp += 4), |counts| {
+        counts.wrong
+    });
+}
+
+#[test]
+fn a_panic_is_a_crash_at_that_stop() {
+    assert_all(&spoil("frames/leaf", |_| std::panic::resume_unwind(Box::new("oops"))), |counts| counts.crash);
+}
+
+#[test]
+fn inlined_frames_are_judged_apart_from_machine_frames() {
+    let outcome = spoil("inlining/recursive", |answer| {
+        answer.logical.as_mut().unwrap().scopes.dedup_by_key(|(frame, scope)| (*frame, scope.function));
+    });
+    assert_eq!(outcome.frames.exact, outcome.stops);
+    assert!(outcome.inlined.wrong > 0 && outcome.values.wrong == 0 && !outcome.passed());
+    assert_eq!(outcome.failures[0].aspect, "inlined");
+}
+
+/// The core, with its preserved registers frozen at the newest frame's values.
+struct NoRestores(Core);
+
+impl Unwinder for NoRestores {
+    fn name(&self) -> &str {
+        "no-restores"
+    }
+
+    fn attach(&mut self, process: &Arc<Process>) -> Result<(), Error> {
+        self.0.attach(process)
+    }
+
+    fn unwind(&mut self, stop: &Stop<'_>) -> Answer {
+        let mut answer = self.0.unwind(stop);
+        // The last value of `main`'s safepoint is held in a register.
+        if let Some((1.., value)) = answer.logical.as_mut().unwrap().values.last_mut()
+            && !stop.registers.general.iter().any(|current| Some(*current) == *value)
+        {
+            *value = Some(0);
+        }
+        answer
+    }
+}
+
+#[test]
+fn a_value_that_a_callee_has_moved_to_the_stack_is_checked() {
+    let outcome =
+        run_on_host(&built_in("safepoints/saved-by-callee"), NoRestores(Core::default())).outcomes.remove(0);
+    assert_eq!((outcome.frames.exact, outcome.inlined.wrong), (outcome.stops, 0));
+    assert!(outcome.values.wrong > 0 && outcome.values.exact > 0, "{:?}", outcome.values);
+}

@@ -1,0 +1,15 @@
+//! Trials on real programs and against real tools. Each names the tools that it
+//! needs, and is skipped without them.
+
+mod build;
+mod programs;
+mod stack_maps;
+#[path = "../support/mod.rs"]
+mod support;
+
+fn main() {
+    let mut trials = support::Trials::default();
+    programs::add(&mut trials);
+    stack_maps::add(&mut trials);
+    trials.run()
+}

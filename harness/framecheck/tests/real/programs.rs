@@ -1,0 +1,190 @@
+//! `framecheck trace` on real programs.
+
+use std::path::Path;
+
+use framecheck::run_program;
+use framecheck::unwinder::Answer;
+use framecheck_recording::Arch;
+use framecheck_trace::{Launch, Start};
+use serde_json::Value;
+
+use crate::build::{Build, LLC, RUNNABLE, cc, source};
+use crate::support::{Ran, Spoiled, Trials, results, run};
+
+pub fn add(trials: &mut Trials) {
+    let arch = Arch::HOST;
+    for level in ["-O0", "-O2"] {
+        for modules in RUNNABLE {
+            trials.add(format!("{arch}::llvm::{}{level}", modules[0]), &[LLC, cc(arch)], move || {
+                corpus(arch, modules, level)
+            });
+        }
+        trials.add(format!("{arch}::c::library{level}"), &[cc(arch)], move || library(arch, &[level]));
+        trials.add(format!("{arch}::c::signals{level}"), &[cc(arch)], move || signals(arch, &[level]));
+        trials.add(format!("{arch}::c::exceptions{level}"), &["c++"], move || exceptions(level));
+    }
+    trials.add(format!("{arch}::c::library-without-tables"), &[cc(arch)], move || {
+        library(arch, &["-O2", "-fno-asynchronous-unwind-tables"])
+    });
+    trials.add(format!("{arch}::c::library-stripped"), &[cc(arch)], move || library(arch, &["-O2", "-s"]));
+    trials.add(format!("{arch}::c::library-by-lld"), &["ld.lld-19"], move || {
+        library(arch, &["-O2", "-fuse-ld=lld", "-B/usr/lib/llvm-19/bin"])
+    });
+    let others: [(&str, fn()); 7] = [
+        ("coroutines", coroutines),
+        ("from-a-function-in-another-thread", from_another_thread),
+        ("after-a-wait-and-leaving-nothing-behind", after_a_wait),
+        ("older-frames-are-judged-in-hindsight", hindsight),
+        ("the-control-fails", control),
+        ("a-start-that-never-comes", no_start),
+        ("a-loop-without-calls-is-not-a-pass", nothing_judged),
+    ];
+    for (name, test) in others {
+        trials.add(format!("{arch}::trace::{name}"), &[cc(arch)], test);
+    }
+}
+
+fn count(value: &Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+#[track_caller]
+fn trace(options: &[&str], program: &str) -> (Value, Ran) {
+    let (mut results, ran) = results(0, "trace", &[options, &["--", program]].concat());
+    (results.remove(0), ran)
+}
+
+/// The counts for the file whose name starts with `name`.
+#[track_caller]
+fn module<'a>(result: &'a Value, name: &str) -> &'a Value {
+    let modules = result["modules"].as_array().unwrap();
+    modules
+        .iter()
+        .find(|counts| counts["module"].as_str().unwrap().starts_with(name))
+        .unwrap_or_else(|| panic!("{name} was not stepped"))
+}
+
+/// Traces a program to its successful end, exact at every stop and with every
+/// frame known.
+#[track_caller]
+fn trace_exactly(program: &str) -> Value {
+    let (result, ran) = trace(&[], program);
+    assert!(ran.stdout.contains("exited with status 0"), "{}", ran.stdout);
+    assert_eq!((&result["frames"]["exact"], count(&result["partial"])), (&result["stops"], 0));
+    result
+}
+
+fn corpus(arch: Arch, modules: &[&str], level: &str) {
+    let build = Build::new(arch);
+    let result = trace_exactly(&build.corpus(modules, level, &["-no-pie"]));
+    assert_eq!([&result["runtime"], &result["arch"]], ["llvm", arch.name()]);
+    assert!(count(&module(&result, "program")["stops"]) > 30);
+}
+
+fn library(arch: Arch, flags: &[&str]) {
+    let result = trace_exactly(&Build::new(arch).c("library", &[flags, &["-Wl,-z,lazy"]].concat()));
+    assert!(count(&module(&result, "libc")["stops"]) > 5000);
+    assert!(count(&module(&result, "ld-")["stops"]) > 1000, "no PLT stub was bound");
+    assert!((1..64).contains(&count(&result["handover"])), "longjmp: {}", result["handover"]);
+}
+
+fn signals(arch: Arch, flags: &[&str]) {
+    // The program succeeds only if all three handlers ran.
+    assert!(count(&trace_exactly(&Build::new(arch).c("signals", flags))["handover"]) > 0);
+}
+
+fn exceptions(level: &str) {
+    let build = Build::new(Arch::HOST);
+    let (result, _) = trace(&[], &build.make("program", "c++", &[level, &source("c/exceptions.cc")]));
+    assert!(count(&result["handover"]) > 0 && count(&module(&result, "libgcc_s")["stops"]) > 10_000);
+    // Only libgcc's overwriting of its own frame is beyond the truth.
+    assert_eq!(result["frames"]["unknown"], module(&result, "libgcc_s")["frames"]["unknown"]);
+    assert!(count(&result["frames"]["unknown"]) * 50 < count(&result["stops"]), "{}", result["frames"]);
+}
+
+fn coroutines() {
+    let (result, _) = trace(&[], &Build::new(Arch::HOST).c("coroutines", &["-O2"]));
+    assert!(count(&result["handover"]) >= 6);
+    assert!(count(&result["frames"]["unknown"]) < 400, "{}", result["frames"]);
+}
+
+fn from_another_thread() {
+    let (result, _) = trace(&["--from", "fibonacci"], &Build::new(Arch::HOST).c("threads", &["-O1"]));
+    assert!(count(&module(&result, "program")["frames"]["exact"]) > 500);
+    assert!(count(&result["partial"]) > 500, "the thread's first frames never return");
+}
+
+fn after_a_wait() {
+    let build = Build::new(Arch::HOST);
+    let (results, ran) = results(
+        0,
+        "trace",
+        &["--after", "0.4", "--stops", "3000", "--", &build.c("threads", &["-O1"]), "forever"],
+    );
+    assert_eq!(module(&results[0], "program")["stops"], 3000);
+    // The thread's own loop never returns, so its few stops have no known caller.
+    assert!(count(&results[0]["frames"]["exact"]) > 2900, "{}", results[0]["frames"]);
+    let pids = ran.stdout.lines().find_map(|line| line.strip_prefix("pids ")).unwrap();
+    for pid in pids.split(' ') {
+        let status = std::fs::read_to_string(Path::new("/proc").join(pid).join("status")).unwrap_or_default();
+        assert!(status.is_empty() || status.contains("(zombie)"), "{pid} lives on");
+    }
+}
+
+/// Frames from before the trace are checked too, though only afterwards.
+fn hindsight() {
+    let build = Build::new(Arch::HOST);
+    let program = build.c("threads", &["-O1"]).into();
+    let launch = Launch {
+        program,
+        arguments: Vec::new(),
+        start: Start::Function("fibonacci".into()),
+        stops: u64::MAX,
+        record_kinds: Vec::new(),
+    };
+    let mut calls = 0;
+    let sometimes = move |answer: &mut Answer| {
+        calls += 1;
+        answer.frames.last_mut().unwrap().pc += u64::from(calls % 10 == 0);
+    };
+    let without_the_last = |answer: &mut Answer| answer.frames.truncate(answer.frames.len() - 1);
+    let with_a_false_older_caller =
+        |answer: &mut Answer| answer.frames.iter_mut().rev().nth(1).unwrap().sp += 16;
+    let unwinders = &mut [
+        Box::new(Spoiled::new(sometimes)) as _,
+        Box::new(Spoiled::new(without_the_last)) as _,
+        Box::new(Spoiled::new(with_a_false_older_caller)) as _,
+    ];
+    let (_, outcomes) = run_program(&launch, unwinders, &|| {}).unwrap();
+    assert_eq!(outcomes[0].frames.wrong, outcomes[0].stops / 10);
+    assert_eq!(outcomes[1].frames.wrong, outcomes[1].stops);
+    assert_eq!(outcomes[2].frames.wrong, outcomes[2].stops);
+}
+
+fn control() {
+    let build = Build::new(Arch::HOST);
+    let (results, ran) = results(
+        1,
+        "trace",
+        &["--unwinder", "frame-pointer", "--stops", "2000", "--", &build.c("library", &["-O2"])],
+    );
+    assert!(count(&results[0]["frames"]["exact"]) < 1000);
+    assert!(ran.stdout.contains("again: framecheck trace --unwinder frame-pointer --stops 2000 -- "));
+}
+
+fn no_start() {
+    let build = Build::new(Arch::HOST);
+    let program = build.c("library", &["-O2"]);
+    run(["trace", "--from", "nowhere", "--", &program]).complains(2, "`nowhere`");
+    run(["trace", "--from", "strfry", "--", &program])
+        .complains(3, "exited with status 0 before it reached `strfry`");
+    run(["trace", "--after", "30", "--", &program]).complains(3, "before the wait was over");
+}
+
+fn nothing_judged() {
+    let build = Build::new(Arch::HOST);
+    std::fs::write(build.path("spin.c"), "int main(void) { for (volatile unsigned i = 0;; i++); }").unwrap();
+    let program = build.make("program", cc(Arch::HOST), &[&build.path("spin.c")]);
+    let (results, _) = results(3, "trace", &["--after", "0.3", "--stops", "100", "--", &program]);
+    assert_eq!(results[0]["frames"]["unknown"], 100);
+}

@@ -1,0 +1,168 @@
+//! What the test programs share. Each uses a part of it.
+
+#![allow(dead_code)]
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::{env, fs};
+
+use framecheck::unwinder::{Answer, Core, Unwinder};
+use framecheck::{CaseRun, Error, Job, find_cases, run_case};
+use framecheck_recording::{Arch, Process, Stop};
+use framecheck_synth::{Case, DIALECTS};
+use libtest_mimic::{Arguments, Trial};
+use serde_json::Value;
+
+/// The repository's root.
+pub fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+pub fn built_in(name: &str) -> Case {
+    find_cases(&[name.into()]).unwrap()[0].parse().unwrap()
+}
+
+/// Runs a case in the LLVM dialect on the host.
+pub fn run_on_host(case: &Case, unwinder: impl Unwinder + 'static) -> CaseRun {
+    let job = Job { name: "test", case, arch: Arch::HOST, dialect: &DIALECTS[0], detailed: true };
+    run_case(job, &mut [Box::new(unwinder)], &|| {}).unwrap()
+}
+
+/// A finished command.
+pub struct Ran {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Self {
+            status: output.status.code().unwrap_or(-1),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+
+    #[track_caller]
+    pub fn exits(self, status: i32) -> Self {
+        assert_eq!(self.status, status, "stdout:\n{}\nstderr:\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn complains(self, status: i32, text: &str) -> Self {
+        assert!(self.stderr.contains(text), "no `{text}` in:\n{}", self.stderr);
+        self.exits(status)
+    }
+}
+
+/// The built command, behind cargo's runner if this is a cross build.
+pub fn framecheck() -> Command {
+    let prefix = format!("CARGO_TARGET_{}", env::consts::ARCH.to_uppercase());
+    let runner = env::vars().find(|(name, _)| name.starts_with(&prefix) && name.ends_with("_RUNNER"));
+    let runner = runner.map(|(_, runner)| runner).unwrap_or_default();
+    let mut words = runner.split_whitespace().chain([env!("CARGO_BIN_EXE_framecheck")]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+pub fn run<S: AsRef<OsStr>>(arguments: impl IntoIterator<Item = S>) -> Ran {
+    Ran::of(framecheck().args(arguments))
+}
+
+/// Runs a command with `--json`, checks its status, and returns the results.
+#[track_caller]
+pub fn results(status: i32, command: &str, arguments: &[&str]) -> (Vec<Value>, Ran) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("results.json");
+    let ran = Ran::of(framecheck().args([command, "--json"]).arg(&path).args(arguments)).exits(status);
+    let document: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    assert_eq!(document["format"], 1);
+    let results = document["results"].as_array().unwrap().clone();
+    for (result, group) in
+        results.iter().flat_map(|result| ["frames", "inlined", "values"].map(|group| (result, group)))
+    {
+        let sum: u64 = result[group].as_object().unwrap().values().map(|count| count.as_u64().unwrap()).sum();
+        assert_eq!(result["stops"], sum, "{group} does not add up in {result}");
+    }
+    (results, ran)
+}
+
+pub fn is_installed(tool: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(tool).is_file())
+}
+
+/// Trials, some of which need tools.
+#[derive(Default)]
+pub struct Trials {
+    trials: Vec<Trial>,
+    skipped: Vec<(String, String)>,
+}
+
+impl Trials {
+    /// Adds a trial. If one of `tools` is missing it is skipped, or fails where
+    /// `FRAMECHECK_REQUIRE_TOOLS` is set.
+    pub fn add(&mut self, name: impl Into<String>, tools: &[&str], test: impl FnOnce() + Send + 'static) {
+        let name = name.into();
+        let missing = tools
+            .iter()
+            .find(|tool| !is_installed(tool))
+            .map(|tool| format!("{tool} is not installed; ci/setup installs it"));
+        let is_skipped = missing.is_some() && env::var_os("FRAMECHECK_REQUIRE_TOOLS").is_none();
+        self.skipped.extend(missing.clone().filter(|_| is_skipped).map(|reason| (name.clone(), reason)));
+        let trial = Trial::test(name, move || {
+            missing.map_or(Ok(()), Err)?;
+            test();
+            Ok(())
+        });
+        self.trials.push(trial.with_ignored_flag(is_skipped));
+    }
+
+    /// Lists a trial that cannot run on this kind of host.
+    pub fn skip(&mut self, name: impl Into<String>, reason: &'static str) {
+        let name = name.into();
+        self.skipped.push((name.clone(), reason.into()));
+        self.trials.push(Trial::test(name, move || Err(reason.into())).with_ignored_flag(true));
+    }
+
+    pub fn run(self) -> ! {
+        let arguments = Arguments::from_args();
+        for (name, reason) in self.skipped.iter().filter(|_| !arguments.list && !arguments.exact) {
+            eprintln!("skipping {name}: {reason}");
+        }
+        libtest_mimic::run(&arguments, self.trials).exit()
+    }
+}
+
+/// The core, with each answer of two or more frames changed afterwards.
+pub struct Spoiled<F>(Core, F);
+
+impl<F: FnMut(&mut Answer)> Spoiled<F> {
+    pub fn new(spoil: F) -> Self {
+        Self(Core::default(), spoil)
+    }
+}
+
+impl<F: FnMut(&mut Answer)> Unwinder for Spoiled<F> {
+    fn name(&self) -> &str {
+        "spoiled"
+    }
+
+    fn attach(&mut self, process: &Arc<Process>) -> Result<(), Error> {
+        self.0.attach(process)
+    }
+
+    fn unwind(&mut self, stop: &Stop<'_>) -> Answer {
+        let mut answer = self.0.unwind(stop);
+        if answer.frames.len() > 1 {
+            self.1(&mut answer);
+        }
+        answer
+    }
+}
