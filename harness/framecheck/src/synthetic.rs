@@ -97,7 +97,7 @@ pub fn run_case(
         on_stop();
         Ok::<_, Error>(())
     };
-    step_image(&built.image, Stepper::best_for(job.arch), &mut |seen| {
+    step_image(&built.image, Stepper::best_for(job.arch)?, &mut |seen| {
         failure = observe(&seen).err();
         if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
@@ -170,7 +170,8 @@ impl Details {
         let lines = built.witness.notes.iter().enumerate().map(|(index, note)| {
             function = judge.names.function(note.address).unwrap_or(function.clone());
             let text = match note.role {
-                Role::Padding => format!("(dead: {} bytes of padding)", note.length),
+                Role::Padding => format!("(dead: padding, {} bytes)", note.length),
+                Role::Data => format!("(dead: data, {} bytes)", note.length),
                 _ => judge
                     .disassembly
                     .get(&note.address)

@@ -51,6 +51,8 @@ pub struct Instruction {
     pub address: u64,
     /// Its length.
     pub length: u8,
+    /// It is in arm's Thumb instruction set.
+    pub thumb: bool,
 }
 
 /// A program that needs no library. Its process has one module: an ELF

@@ -85,6 +85,11 @@ pub struct Stop<'a> {
 }
 
 impl Stop<'_> {
+    /// Whether the thread is in arm's Thumb instruction set.
+    pub fn is_thumb(&self) -> bool {
+        self.registers.status & self.process.arch.thumb_bit() != 0
+    }
+
     /// The newest frame.
     pub fn frame(&self) -> Frame {
         Frame { pc: self.registers.pc, sp: self.registers.general[self.process.arch.sp()] }

@@ -21,6 +21,7 @@ const PAGE: u64 = 0x1_0000;
 const HEADERS: u64 = 0x200;
 pub(crate) const TEXT_ADDRESS: u64 = 0x1000_0000 + HEADERS;
 pub(crate) const DATA_ADDRESS: u64 = 0x2000_0000;
+pub(crate) const EXIDX: &str = ".ARM.exidx";
 const STACK_END: u64 = 0x3000_0000;
 /// Stack above the first frame, and below the deepest.
 const STACK_MARGIN: u64 = 256;
@@ -29,6 +30,7 @@ const STACK_MARGIN: u64 = 256;
 pub(crate) struct Symbol {
     pub name: String,
     pub range: Range<u64>,
+    pub thumb: bool,
 }
 
 /// The parts of an image.
@@ -77,7 +79,7 @@ impl Linker {
         let stack = STACK_END - (survey.stack + 2 * STACK_MARGIN).next_multiple_of(4096)..STACK_END;
         let module = Module { name: "image".into(), file: self.file(&stack)?.into(), bias: 0 };
         let instructions: Vec<_> = (notes.iter().filter(|note| !note.role.is_dead()))
-            .map(|note| Instruction { address: note.address, length: note.length })
+            .map(|note| Instruction { address: note.address, length: note.length, thumb: note.thumb })
             .collect();
         let start_up = &self.symbols[0].range;
         let last =
@@ -121,7 +123,12 @@ impl Linker {
         builder.header.e_type = elf::ET_EXEC;
         builder.header.e_machine = match self.arch {
             Arch::X86_64 => elf::EM_X86_64,
+            Arch::Aarch64 => elf::EM_AARCH64,
+            Arch::Arm => elf::EM_ARM,
         };
+        if self.arch == Arch::Arm {
+            builder.header.e_flags = elf::EF_ARM_EABI_VER5;
+        }
         builder.header.e_entry = self.symbols[0].range.start;
         builder.header.e_phoff = builder.file_header_size();
 
@@ -153,21 +160,25 @@ impl Linker {
         let empty = SectionData::UninitializedData(stack.end - stack.start);
         let stack = add_loaded(&mut builder, ".stack", writable, stack.start, stack.start % PAGE, empty);
         builder.set_section_sizes();
-        for (flags, sections) in
-            [(elf::PF_X, text.clone()), (elf::PF_W, vec![data]), (elf::PF_W, vec![stack])]
-        {
+        let loads = [(elf::PF_X, text.clone()), (elf::PF_W, vec![data]), (elf::PF_W, vec![stack])];
+        let mut segments = Vec::from(loads.map(|(flags, sections)| (elf::PT_LOAD, flags, PAGE, sections)));
+        if let Some(index) = builder.sections.iter_mut().find(|section| section.name == EXIDX.into()) {
+            (index.sh_type, index.sh_link_section) = (elf::SHT_ARM_EXIDX, Some(text[0]));
+            segments.push((elf::PT_ARM_EXIDX, elf::PF_R, 4, vec![index.id()]));
+        }
+        for (kind, flags, alignment, sections) in segments {
             let segment = builder.segments.add();
-            (segment.p_type, segment.p_flags, segment.p_align) = (elf::PT_LOAD, elf::PF_R | flags, PAGE);
+            (segment.p_type, segment.p_flags, segment.p_align) = (kind, elf::PF_R | flags, alignment);
             segment.sections = sections;
             segment.recalculate_ranges(&builder.sections);
         }
 
-        for Symbol { name, range } in &self.symbols {
+        for Symbol { name, range, thumb } in &self.symbols {
             let symbol = builder.symbols.add();
             symbol.name = name.as_str().into();
             symbol.section = Some(text[0]);
             symbol.set_st_info(elf::STB_GLOBAL, elf::STT_FUNC);
-            (symbol.st_value, symbol.st_size) = (range.start, range.end - range.start);
+            (symbol.st_value, symbol.st_size) = (range.start | u64::from(*thumb), range.end - range.start);
         }
         let tables = [
             (".symtab", elf::SHT_SYMTAB, SectionData::Symbol),

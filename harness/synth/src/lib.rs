@@ -12,6 +12,7 @@ mod dialect;
 mod eh_frame;
 mod elf;
 mod emit;
+mod exidx;
 mod llvm;
 mod witness;
 

@@ -17,12 +17,14 @@ pub enum Role {
     Body,
     /// Filler between functions. It never runs.
     Padding,
+    /// Constants among the code. They never run.
+    Data,
 }
 
 impl Role {
     /// Whether it is declared never to run.
     pub fn is_dead(self) -> bool {
-        self == Self::Padding
+        matches!(self, Self::Padding | Self::Data)
     }
 }
 
@@ -40,6 +42,7 @@ pub struct Note {
     /// After it, this held value is in this register.
     pub puts: Option<(u32, usize)>,
     pub(crate) scope: Option<usize>,
+    pub(crate) thumb: bool,
 }
 
 /// A function or an `inline` block.

@@ -43,6 +43,14 @@ pub(crate) enum Event {
     Ended(Ending),
 }
 
+/// Code that must run without a stop, up to one of its exits.
+pub(crate) struct Leap {
+    /// It starts with an exclusive load, whose store would fail after any stop.
+    /// Otherwise it is a system call, which some debuggers can step.
+    pub is_exclusive: bool,
+    pub exits: Vec<u64>,
+}
+
 /// What a mapping holds.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Backing {
@@ -51,6 +59,13 @@ pub(crate) enum Backing {
         inode: u64,
         offset: u64,
     },
+    /// The start of an ELF file, in which any part may be code.
+    FileStart {
+        path: PathBuf,
+        inode: u64,
+    },
+    /// Another part of such a file.
+    FileRest,
     /// The kernel's own ELF image.
     Vdso,
     Anonymous,
@@ -60,6 +75,7 @@ pub(crate) enum Backing {
 pub(crate) struct Mapping {
     pub range: Range<u64>,
     pub executable: bool,
+    pub writable: bool,
     pub backing: Backing,
 }
 
@@ -76,8 +92,8 @@ pub(crate) trait Debugger: Memory {
     /// Sets the pc and the general registers.
     fn set_registers(&mut self, registers: &Registers) -> Result<(), Error>;
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error>;
-    /// Runs one instruction, or enters the handler of `signal`.
-    fn step(&mut self, signal: Option<i32>) -> Result<Event, Error>;
+    /// Runs one instruction or `leap`, or enters the handler of `signal`.
+    fn step(&mut self, signal: Option<i32>, leap: Option<&Leap>) -> Result<Event, Error>;
     /// Runs until a thread reaches one of `addresses`, and makes it current.
     fn run_to(&mut self, addresses: &[u64]) -> Result<Option<Ending>, Error>;
     /// Runs for `time`, and makes the thread that was busiest at the end current.
@@ -89,7 +105,7 @@ pub(crate) fn entry_in(arch: Arch, vector: &[u8]) -> Result<u64, Error> {
     let vector = Segment { address: 0, bytes: vector.to_vec() };
     let word = |index: u64| vector.word(arch, index * arch.word() as u64);
     let mut pairs = (0..).map_while(|pair| word(2 * pair).zip(word(2 * pair + 1)));
-    let entry = pairs.find(|(key, _)| *key == AT_ENTRY).map(|(_, entry)| entry);
+    let entry = pairs.find(|(key, _)| *key == AT_ENTRY).map(|(_, entry)| arch.strip(entry));
     entry.ok_or_else(|| Error::Unsupported("the program has no entry point".into()))
 }
 

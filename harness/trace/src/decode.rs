@@ -1,13 +1,15 @@
-//! Classifies and prints instructions with capstone. The core uses another
-//! decoder, so the two cannot share a mistake.
+//! Classifies and prints instructions with capstone. The core uses other
+//! decoders, so the two cannot share a mistake.
 
 use std::collections::HashMap;
 
-use capstone::arch::{BuildsCapstone, x86};
-use capstone::{Capstone, Insn};
+use capstone::arch::{BuildsCapstone, arm, arm64, x86};
+use capstone::{Capstone, Insn, Instructions};
 use framecheck_recording::{Arch, Memory, Stop};
 
 use crate::Error;
+use crate::debugger::Leap;
+use crate::truth::signal;
 
 /// What an instruction can do to the stack of frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,11 +18,15 @@ pub(crate) enum Kind {
     /// An instruction that is meant for returning. It may do anything else.
     Return,
     IndirectJump,
+    /// A jump to this address, perhaps on a condition.
+    Branch(u64),
     SystemCall,
     /// It gives the stack pointer a value from elsewhere.
     LoadsSp,
     /// It uses the return address as data, as no function's first one does.
     TakesReturnAddress,
+    LoadExclusive,
+    StoreExclusive,
     #[default]
     Other,
 }
@@ -29,16 +35,36 @@ pub(crate) enum Kind {
 pub(crate) struct Decoded {
     pub kind: Kind,
     pub length: u8,
+    /// A call that a condition may skip.
+    pub is_conditional: bool,
 }
 
 /// The longest instruction of any architecture.
 const LONGEST: usize = 15;
+/// A store-exclusive follows its load within this many instructions.
+const LONGEST_EXCLUSIVE: usize = 16;
+/// arm's conditions, in the order of their encoding.
+const CONDITIONS: [&str; 14] =
+    ["eq", "ne", "hs", "lo", "mi", "pl", "vs", "vc", "hi", "ls", "ge", "lt", "gt", "le"];
 
 /// A disassembler for one architecture.
 pub struct Decoder {
-    capstone: Capstone,
-    /// By address, with the bytes that were there.
-    known: HashMap<u64, ([u8; LONGEST], Decoded)>,
+    arch: Arch,
+    /// By address and Thumb state, with the bytes that were there.
+    known: HashMap<(u64, bool), ([u8; LONGEST], Decoded)>,
+    /// For the usual instruction set, then for Thumb.
+    capstones: [Capstone; 2],
+}
+
+fn capstone(arch: Arch, thumb: bool) -> Result<Capstone, Error> {
+    let built = match arch {
+        Arch::X86_64 => Capstone::new().x86().mode(x86::ArchMode::Mode64).build(),
+        Arch::Aarch64 => Capstone::new().arm64().mode(arm64::ArchMode::Arm).build(),
+        Arch::Arm => {
+            Capstone::new().arm().mode(if thumb { arm::ArchMode::Thumb } else { arm::ArchMode::Arm }).build()
+        }
+    };
+    built.map_err(|error| Error::Unsupported(format!("cannot disassemble {arch}: {error}")))
 }
 
 impl Decoder {
@@ -47,44 +73,98 @@ impl Decoder {
     /// # Errors
     /// Fails if capstone was built without `arch`.
     pub fn new(arch: Arch) -> Result<Self, Error> {
-        let capstone = match arch {
-            Arch::X86_64 => Capstone::new().x86().mode(x86::ArchMode::Mode64).build(),
-        };
-        let capstone =
-            capstone.map_err(|error| Error::Unsupported(format!("cannot disassemble {arch}: {error}")))?;
-        Ok(Self { capstone, known: HashMap::new() })
+        Ok(Self { arch, known: HashMap::new(), capstones: [capstone(arch, false)?, capstone(arch, true)?] })
+    }
+
+    fn disassemble(&self, bytes: &[u8], address: u64, thumb: bool) -> Option<Instructions<'_>> {
+        let capstone = &self.capstones[usize::from(thumb)];
+        let instructions = capstone.disasm_count(bytes, address, 1).ok()?;
+        // capstone would apply an IT block to whatever it decodes next.
+        if thumb && instructions.first()?.mnemonic()?.starts_with("it") {
+            capstone.disasm_all(&[0x00, 0xbf].repeat(4), 0).ok()?;
+        }
+        Some(instructions)
     }
 
     /// The instruction that is about to run at `stop`, as text. `name` may
     /// replace each address in its operands.
     pub fn text(&self, stop: &Stop<'_>, name: &dyn Fn(u64) -> Option<String>) -> Option<String> {
         let pc = stop.registers.pc;
-        let decoded = self.capstone.disasm_count(&fetch(stop.memory, pc), pc, 1).ok()?;
+        let decoded = self.disassemble(&fetch(stop.memory, pc), pc, stop.is_thumb())?;
         let instruction = decoded.first()?;
-        let operands = instruction.op_str()?.split(' ').map(|word| {
-            let number = word
-                .trim_start_matches('#')
-                .strip_prefix("0x")
-                .and_then(|digits| u64::from_str_radix(digits, 16).ok());
-            number.and_then(name).unwrap_or_else(|| word.to_owned())
-        });
-        let text = format!("{} {}", instruction.mnemonic()?, operands.collect::<Vec<_>>().join(" "));
+        let operands = instruction
+            .op_str()?
+            .split(' ')
+            .map(|word| number(word).and_then(name).unwrap_or_else(|| word.to_owned()));
+        let (stem, width) = instruction
+            .mnemonic()?
+            .split_at(instruction.mnemonic()?.find('.').unwrap_or(instruction.mnemonic()?.len()));
+        let text = format!(
+            "{stem}{}{width} {}",
+            it_condition(stop).unwrap_or_default(),
+            operands.collect::<Vec<_>>().join(" ")
+        );
         Some(text.trim_end().to_owned())
     }
 
     /// The instruction that is about to run at `stop`.
     pub(crate) fn decode(&mut self, stop: &Stop<'_>) -> Decoded {
-        let pc = stop.registers.pc;
-        let bytes = fetch(stop.memory, pc);
-        if let Some((_, decoded)) = self.known.get(&pc).filter(|(known, _)| *known == bytes) {
+        let decoded = self.decode_at(stop, stop.registers.pc);
+        Decoded { is_conditional: decoded.is_conditional || it_condition(stop).is_some(), ..decoded }
+    }
+
+    fn decode_at(&mut self, stop: &Stop<'_>, address: u64) -> Decoded {
+        let (key @ (_, thumb), bytes) = ((address, stop.is_thumb()), fetch(stop.memory, address));
+        if let Some((_, decoded)) = self.known.get(&key).filter(|(known, _)| *known == bytes) {
             return *decoded;
         }
         // What capstone cannot decode is a newer vector instruction, or faults.
-        let instructions = self.capstone.disasm_count(&bytes, pc, 1).ok();
-        let decoded = instructions.as_ref().and_then(|all| all.first()).map(classify).unwrap_or_default();
-        self.known.insert(pc, (bytes, decoded));
+        let unknown = Decoded { length: if self.arch == Arch::X86_64 { 0 } else { 4 }, ..Decoded::default() };
+        let decoded = self
+            .disassemble(&bytes, address, thumb)
+            .and_then(|all| Some(classify(self.arch, all.first()?)))
+            .unwrap_or(unknown);
+        self.known.insert(key, (bytes, decoded));
         decoded
     }
+
+    /// What must run as one unit from `stop` on, if anything.
+    pub(crate) fn leap(&mut self, stop: &Stop<'_>) -> Option<Leap> {
+        let (start, first) = (stop.registers.pc, self.decode(stop));
+        let (mut next, mut exits) = (start + u64::from(first.length), Vec::new());
+        match first.kind {
+            Kind::SystemCall if self.arch != Arch::X86_64 => {
+                let is_sigreturn = matches!(
+                    (self.arch, stop.registers.general[self.arch.system_call_register()]),
+                    (Arch::Aarch64, 139) | (Arch::Arm, 119 | 173)
+                );
+                exits.extend(signal::return_targets(stop).filter(|_| is_sigreturn));
+            }
+            Kind::LoadExclusive => {
+                (0..LONGEST_EXCLUSIVE).find(|_| {
+                    let decoded = self.decode_at(stop, next);
+                    next += u64::from(decoded.length);
+                    exits.extend(if let Kind::Branch(target) = decoded.kind { Some(target) } else { None });
+                    decoded.kind == Kind::StoreExclusive
+                })?;
+                exits.retain(|target| !(start..next).contains(target));
+            }
+            _ => return None,
+        }
+        exits.push(next);
+        exits.sort_unstable();
+        exits.dedup();
+        Some(Leap { is_exclusive: first.kind == Kind::LoadExclusive, exits })
+    }
+}
+
+/// The condition of a Thumb instruction that is inside an IT block.
+fn it_condition(stop: &Stop<'_>) -> Option<&'static str> {
+    let status = stop.registers.status;
+    CONDITIONS
+        .get((status >> 12 & 15) as usize)
+        .copied()
+        .filter(|_| stop.is_thumb() && status & 0x0600_0c00 != 0)
 }
 
 /// The bytes at `address`, with zeros for those that are unreadable.
@@ -96,11 +176,32 @@ fn fetch(memory: &dyn Memory, address: u64) -> [u8; LONGEST] {
     bytes
 }
 
-fn classify(instruction: &Insn<'_>) -> Decoded {
-    // Prefixes, as in `notrack jmp`, come first.
-    let mnemonic = instruction.mnemonic().and_then(|words| words.split(' ').next_back()).unwrap_or_default();
+fn number(operand: &str) -> Option<u64> {
+    u64::from_str_radix(operand.trim_start_matches('#').strip_prefix("0x")?, 16).ok()
+}
+
+fn classify(arch: Arch, instruction: &Insn<'_>) -> Decoded {
+    // Prefixes, as in `notrack jmp`, come first; widths and conditions follow a dot.
+    let mnemonic = instruction
+        .mnemonic()
+        .and_then(|words| words.split(' ').next_back()?.split('.').next())
+        .unwrap_or_default();
     let operands = instruction.op_str().unwrap_or_default();
-    let kind = match mnemonic {
+    let unconditional = CONDITIONS
+        .iter()
+        .find_map(|condition| mnemonic.strip_suffix(condition))
+        .filter(|_| arch == Arch::Arm && mnemonic != "svc");
+    let target = operands.split(' ').next_back().and_then(number);
+    let kind = match arch {
+        Arch::X86_64 => x86_64(mnemonic, operands),
+        Arch::Aarch64 => aarch64(mnemonic, operands, target),
+        Arch::Arm => arm(unconditional.unwrap_or(mnemonic), operands, target),
+    };
+    Decoded { kind, length: instruction.len() as u8, is_conditional: unconditional.is_some() }
+}
+
+fn x86_64(mnemonic: &str, operands: &str) -> Kind {
+    match mnemonic {
         "call" => Kind::Call,
         "ret" => Kind::Return,
         "jmp" if !operands.starts_with(|c: char| c.is_ascii_digit()) => Kind::IndirectJump,
@@ -108,6 +209,41 @@ fn classify(instruction: &Insn<'_>) -> Decoded {
         "mov" | "xchg" if operands.starts_with("rsp,") => Kind::LoadsSp,
         _ if mnemonic == "pop" || operands.contains("[rsp]") => Kind::TakesReturnAddress,
         _ => Kind::Other,
-    };
-    Decoded { kind, length: instruction.len() as u8 }
+    }
+}
+
+fn aarch64(mnemonic: &str, operands: &str, target: Option<u64>) -> Kind {
+    let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| mnemonic.starts_with(prefix));
+    match (mnemonic, target) {
+        ("b" | "cbz" | "cbnz" | "tbz" | "tbnz", Some(target)) => Kind::Branch(target),
+        ("svc", _) => Kind::SystemCall,
+        ("mov", _) if operands.starts_with("sp,") => Kind::LoadsSp,
+        ("mov", _) if operands.ends_with("x30") => Kind::TakesReturnAddress,
+        _ if starts(&["bl"]) => Kind::Call,
+        _ if starts(&["ret"]) => Kind::Return,
+        _ if mnemonic == "br" || starts(&["braa", "brab"]) => Kind::IndirectJump,
+        _ if starts(&["ldx", "ldax"]) => Kind::LoadExclusive,
+        _ if starts(&["stx", "stlx"]) => Kind::StoreExclusive,
+        _ => Kind::Other,
+    }
+}
+
+fn arm(mnemonic: &str, operands: &str, target: Option<u64>) -> Kind {
+    let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| mnemonic.starts_with(prefix));
+    match (mnemonic, target) {
+        ("b" | "cbz" | "cbnz", Some(target)) => Kind::Branch(target),
+        ("bl" | "blx", _) => Kind::Call,
+        ("svc", _) => Kind::SystemCall,
+        _ if starts(&["pop", "ldm"]) && operands.ends_with("pc}") => Kind::Return,
+        _ if matches!((mnemonic, operands), ("bx", "lr") | ("mov", "pc, lr"))
+            || operands.starts_with("pc, [sp") =>
+        {
+            Kind::Return
+        }
+        _ if mnemonic == "bx" || (operands.starts_with("pc,") && !starts(&["str"])) => Kind::IndirectJump,
+        ("mov" | "ldr", _) if operands.starts_with("sp,") => Kind::LoadsSp,
+        _ if starts(&["ldrex", "ldaex"]) => Kind::LoadExclusive,
+        _ if starts(&["strex", "stlex"]) => Kind::StoreExclusive,
+        _ => Kind::Other,
+    }
 }

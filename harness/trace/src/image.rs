@@ -1,15 +1,19 @@
 //! Steps a generated image from its first instruction to its last.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::Write;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use framecheck_recording::{Arch, Image, Memory, Registers, Stop};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
+use crate::Decoder;
 use crate::debugger::{Debugger, Event, Fetched};
 use crate::error::Doing;
+use crate::gdbstub::GdbStub;
+use crate::host::emulator;
 use crate::poison::{self, Reaper};
 use crate::ptrace::Ptrace;
 use crate::truth::Truth;
@@ -22,12 +26,17 @@ pub enum Stepper {
     InProcess,
     /// The kernel single-steps the image as a process of its own.
     Ptrace,
+    /// QEMU runs the image, and its GDB stub steps it.
+    GdbStub,
 }
 
 impl Stepper {
     /// The fastest that can run code for `arch` on this host.
-    pub fn best_for(_arch: Arch) -> Self {
-        Self::InProcess
+    ///
+    /// # Errors
+    /// Names what is missing, if none can.
+    pub fn best_for(arch: Arch) -> Result<Self, Error> {
+        if arch == Arch::HOST { Ok(Self::InProcess) } else { emulator(arch).map(|_| Self::GdbStub) }
     }
 }
 
@@ -52,6 +61,14 @@ pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Res
     };
     match stepper {
         Stepper::InProcess => in_process::run(image, &mut sink),
+        Stepper::GdbStub => {
+            let mut file = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(0o700))
+                .tempfile()
+                .doing("make a file for the image")?;
+            file.write_all(&image.process.modules[0].file).doing("write the image")?;
+            run_under(&mut GdbStub::start(image.process.arch, file.path(), &[])?, image, &mut sink)
+        }
         Stepper::Ptrace => {
             let mut file =
                 File::from(memfd_create("image", MFdFlags::MFD_CLOEXEC).doing("make a file for the image")?);
@@ -64,7 +81,7 @@ pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Res
 }
 
 fn run_under(debugger: &mut dyn Debugger, image: &Image, sink: &mut Sink<'_>) -> Result<(), Error> {
-    let mut reaper = Reaper::new(image);
+    let (mut reaper, mut decoder) = (Reaper::new(image), Decoder::new(image.process.arch)?);
     let poison = |debugger: &mut dyn Debugger, dead: std::ops::Range<u64>| {
         let mut bytes = vec![0; (dead.end - dead.start) as usize];
         poison::fill(image, dead.start, &mut bytes);
@@ -76,10 +93,12 @@ fn run_under(debugger: &mut dyn Debugger, image: &Image, sink: &mut Sink<'_>) ->
         let registers = debugger.registers()?;
         let dead = reaper.dead(&registers, debugger);
         poison(debugger, dead)?;
-        if !sink(&registers, &Fetched::new(debugger))? {
+        let memory = Fetched::new(debugger);
+        if !sink(&registers, &memory)? {
             return Ok(());
         }
-        match debugger.step(None)? {
+        let leap = decoder.leap(&Stop { process: &image.process, registers: &registers, memory: &memory });
+        match debugger.step(None, leap.as_ref())? {
             Event::Stepped => {}
             Event::Signal(signal) => {
                 return Err(Error::Astray(format!("raised signal {signal} at {:#x}", registers.pc)));

@@ -9,6 +9,7 @@ use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
 
 use crate::Error;
 use crate::debugger::{Backing, Debugger, Mapping};
+use crate::host::link_base;
 
 pub(crate) struct Loaded {
     /// Replaced whenever the modules change.
@@ -60,6 +61,7 @@ impl Loaded {
                 .collect::<Vec<_>>()
         };
         let mut found = Some(search(true)).filter(|found| !found.is_empty()).unwrap_or_else(|| search(false));
+        found.iter_mut().for_each(|address| *address = self.process.arch.strip(*address));
         found.sort_unstable();
         found.dedup();
         found
@@ -78,23 +80,30 @@ fn functions_in(module: &Module, name: &str) -> Vec<u64> {
 
 /// The ELF file in `mapping`. Anything else is code without metadata.
 fn module_in(mapping: &Mapping, debugger: &dyn Debugger) -> Option<Module> {
-    let length = mapping.range.end - mapping.range.start;
-    let (name, bytes, offset) = match &mapping.backing {
-        Backing::File { path, offset, .. } if path.is_file() => {
-            (path.file_name()?.to_string_lossy().into_owned(), fs::read(path).ok()?, *offset)
+    let length = mapping.range.end.checked_sub(mapping.range.start)?;
+    let (name, bytes) = match &mapping.backing {
+        Backing::File { path, .. } | Backing::FileStart { path, .. } if path.is_file() => {
+            (path.file_name()?.to_string_lossy().into_owned(), fs::read(path).ok()?)
         }
         Backing::Vdso => {
             let mut bytes = vec![0; length as usize];
             debugger.read(mapping.range.start, &mut bytes)?;
-            ("[vdso]".to_owned(), bytes, 0)
+            ("[vdso]".to_owned(), bytes)
         }
         _ => return None,
     };
     let file = object::File::parse(&*bytes).ok()?;
-    let segment = file.segments().find(|segment| {
-        let (start, size) = segment.file_range();
-        segment.permissions().executable() && start < offset + length && offset < start.saturating_add(size)
-    })?;
-    let linked_at = segment.address().wrapping_sub(segment.file_range().0).wrapping_add(offset);
+    let linked_at = match mapping.backing {
+        Backing::File { offset, .. } => {
+            let segment = file.segments().find(|segment| {
+                let (start, size) = segment.file_range();
+                segment.permissions().executable()
+                    && start < offset + length
+                    && offset < start.saturating_add(size)
+            })?;
+            segment.address().wrapping_sub(segment.file_range().0).wrapping_add(offset)
+        }
+        _ => link_base(&file),
+    };
     Some(Module { name, bias: mapping.range.start.wrapping_sub(linked_at), file: bytes.into() })
 }

@@ -38,7 +38,9 @@ impl<'a> Reaper<'a> {
         let (arch, stack) = (self.image.process.arch, &self.image.stack);
         let sp = registers.general[arch.sp()].clamp(stack.start, stack.end);
         let previous = std::mem::replace(&mut self.previous_sp, sp);
-        let returned = sp > previous && memory.word(arch, sp - arch.word() as u64) == Some(registers.pc);
+        let returned = arch.red_zone() > 0
+            && sp > previous
+            && memory.word(arch, sp - arch.word() as u64) == Some(registers.pc);
         let floor = |sp: u64| (sp - arch.red_zone()).max(stack.start);
         floor(previous.min(sp))..if returned { sp } else { floor(sp) }
     }

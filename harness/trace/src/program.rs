@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use framecheck_recording::{Arch, Frame, Process, RecordKind, Registers, Stop};
 
-use crate::debugger::{Debugger, Event, Fetched};
+use crate::debugger::{Debugger, Event, Fetched, Leap};
 use crate::decode::Kind;
+use crate::gdbstub::GdbStub;
+use crate::host::arch_of_file;
 use crate::loaded::Loaded;
 use crate::ptrace::Ptrace;
 use crate::truth::Truth;
@@ -52,7 +54,7 @@ pub struct Launch {
 /// # Errors
 /// Fails if the program cannot be started or never gets to the start.
 pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, Vec<Era>), Error> {
-    let debugger = Box::new(Ptrace::start(Command::new(&launch.program).args(&launch.arguments))?);
+    let debugger = start(launch)?;
     let arch = debugger.arch();
     let process = Process { arch, modules: Vec::new(), record_kinds: launch.record_kinds.clone() };
     let mut session = Session {
@@ -61,6 +63,8 @@ pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, V
         loaded: Loaded::new(process),
         truth: Truth::new(arch)?,
         signalled: false,
+        pending: None,
+        leap: None,
     };
     match &launch.start {
         Start::After(time) => {
@@ -85,6 +89,25 @@ pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, V
     Ok((ending.unwrap_or(Ending::Limit), session.truth.into_eras()))
 }
 
+/// Uses ptrace where it can step the program, and QEMU elsewhere.
+fn start(launch: &Launch) -> Result<Box<dyn Debugger>, Error> {
+    let path = which::which(&launch.program).ok();
+    let arch = path.as_deref().and_then(arch_of_file);
+    let emulated =
+        || Some(GdbStub::start(arch?, path.as_deref()?, &launch.arguments).map(|stub| Box::new(stub) as _));
+    // Linux cannot single-step 32-bit arm.
+    if let Some(debugger) = (arch != Some(Arch::HOST) || Arch::HOST == Arch::Arm).then(emulated).flatten() {
+        return debugger;
+    }
+    match Ptrace::start(Command::new(&launch.program).args(&launch.arguments)) {
+        // We are under QEMU ourselves, which has no ptrace.
+        Err(Error::Start(name, error)) if error.raw_os_error() == Some(libc::ENOSYS) => {
+            emulated().unwrap_or(Err(Error::Start(name, error)))
+        }
+        started => Ok(Box::new(started?)),
+    }
+}
+
 struct Session {
     debugger: Box<dyn Debugger>,
     loaded: Loaded,
@@ -92,6 +115,9 @@ struct Session {
     registers: Registers,
     /// A signal was delivered on the way to this stop.
     signalled: bool,
+    /// One is to be delivered on the way to the next.
+    pending: Option<i32>,
+    leap: Option<Leap>,
 }
 
 impl Session {
@@ -101,25 +127,28 @@ impl Session {
 
     fn observe(&mut self, visit: &mut Visit<'_>) -> ControlFlow<()> {
         let memory = Fetched::new(&*self.debugger);
-        visit(self.truth.observe(
-            Stop { process: &self.loaded.process, registers: &self.registers, memory: &memory },
-            self.signalled,
-        ))
+        let stop = Stop { process: &self.loaded.process, registers: &self.registers, memory: &memory };
+        self.leap = self.truth.decoder.leap(&stop);
+        visit(self.truth.observe(stop, self.signalled))
     }
 
     /// Goes to the next stop.
     fn step(&mut self) -> Result<Option<Ending>, Error> {
-        let mut signal = None;
+        let before = self.frame();
         self.signalled = false;
         loop {
-            self.signalled |= signal.is_some();
-            match self.debugger.step(signal)? {
-                Event::Stepped => break,
-                Event::Signal(number) => signal = Some(number),
+            self.signalled |= self.pending.is_some();
+            match self.debugger.step(self.pending.take(), self.leap.as_ref())? {
+                Event::Stepped => {}
+                Event::Signal(number) => self.pending = Some(number),
                 Event::Ended(ending) => return Ok(Some(ending)),
             }
+            self.registers = self.debugger.registers()?;
+            // A signal may be reported before the instruction has run, or after.
+            if self.pending.is_none() || self.frame() != before {
+                break;
+            }
         }
-        self.registers = self.debugger.registers()?;
         // Another thread may have loaded the code that this one runs now.
         if self.truth.next_kind() == Kind::SystemCall || !self.loaded.covers(self.registers.pc) {
             self.loaded.refresh(&*self.debugger)?;
@@ -130,7 +159,7 @@ impl Session {
     /// Takes up a thread that has run unseen.
     fn resynchronise(&mut self) -> Result<(), Error> {
         self.registers = self.debugger.registers()?;
-        self.signalled = false;
+        (self.signalled, self.pending) = (false, None);
         self.loaded.refresh(&*self.debugger)?;
         let sp = self.frame().sp;
         let stack = self.debugger.mappings()?.into_iter().find(|mapping| mapping.range.contains(&sp));
@@ -178,7 +207,10 @@ impl Session {
 
 /// Whether the system call is `clone`, `fork`, `vfork` or `clone3`.
 fn starts_task(arch: Arch, registers: &Registers) -> bool {
-    match arch {
-        Arch::X86_64 => [56, 57, 58, 435].contains(&registers.general[0]),
-    }
+    let numbers: &[u64] = match arch {
+        Arch::X86_64 => &[56, 57, 58, 435],
+        Arch::Aarch64 => &[220, 435],
+        Arch::Arm => &[120, 2, 190, 435],
+    };
+    numbers.contains(&registers.general[arch.system_call_register()])
 }

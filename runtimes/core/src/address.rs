@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::Error;
+use crate::{Arch, Error};
 
 /// An address in the target.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,9 +39,54 @@ pub enum PcKind {
     Returned,
 }
 
-/// Processor state that changes what an instruction's bytes mean.
+/// Processor state that changes what an instruction's bytes mean. Only 32-bit
+/// arm has any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Mode {}
+pub struct Mode {
+    thumb: bool,
+    /// What is left of a Thumb IT block.
+    pub(crate) it: u8,
+    /// One bit for each value that arm's NZCV flags are known not to have. Half
+    /// way through a conditional epilogue, the frame depends on them.
+    pub(crate) impossible_flags: u16,
+}
+
+/// arm's CPSR: the Thumb bit, and the two parts of the IT state.
+const THUMB_BIT: u64 = 1 << 5;
+const IT_BITS: u64 = 0x0600_fc00;
+
+impl Mode {
+    /// The start of arm code in the Thumb or the A32 instruction set.
+    pub fn arm(thumb: bool) -> Self {
+        Self { thumb, ..Self::default() }
+    }
+
+    /// The mode of a thread whose status register holds `status`.
+    pub fn of_status(arch: Arch, status: u64) -> Self {
+        if arch != Arch::Arm {
+            return Self::default();
+        }
+        let it = (status >> 8 & 0xfc | status >> 25 & 3) as u8;
+        Self { thumb: status & THUMB_BIT != 0, it, impossible_flags: !(1 << (status >> 28 & 15)) }
+    }
+
+    /// `status`, changed so that the thread decodes in this mode.
+    pub fn in_status(self, arch: Arch, status: u64) -> u64 {
+        if arch != Arch::Arm {
+            return status;
+        }
+        let it = u64::from(self.it);
+        status & !(THUMB_BIT | IT_BITS)
+            | if self.thumb { THUMB_BIT } else { 0 }
+            | (it & 0xfc) << 8
+            | (it & 3) << 25
+    }
+
+    /// Whether this is arm's Thumb instruction set.
+    pub fn is_thumb(self) -> bool {
+        self.thumb
+    }
+}
 
 /// A frame's program counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -102,11 +102,14 @@ pub struct CallSites {
     index: Vec<Entry>,
 }
 
-/// The length of the call that starts a patchpoint: `movabs r11` and `call r11`
-/// (`X86MCInstLower.cpp`, LLVM 19).
+/// The length of the call that starts a patchpoint: moves to a scratch register,
+/// and a call through it (`X86MCInstLower.cpp` and `AArch64AsmPrinter.cpp`,
+/// LLVM 19). LLVM has no patchpoints on arm, so that length is our own.
 fn patchpoint_call_length(arch: Arch) -> u64 {
     match arch {
         Arch::X86_64 => 13,
+        Arch::Aarch64 => 16,
+        Arch::Arm => 12,
     }
 }
 

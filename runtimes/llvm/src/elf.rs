@@ -7,8 +7,8 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use framecheck_core::{Address, Arch, Code, Pc, Region, Workspace, frame_pointer_delta};
-use framecheck_native::{AttachError, arch_of};
+use framecheck_core::{Address, Arch, Code, Mode, Pc, Region, Workspace, frame_pointer_delta};
+use framecheck_native::{AttachError, arch_of, code_address};
 use object::{
     File, Object, ObjectKind, ObjectSection, ObjectSymbol, ObjectSymbolTable, Relocation, RelocationTarget,
     SectionIndex, SymbolKind,
@@ -49,7 +49,7 @@ pub struct Loaded<'file> {
     /// One map for each module that was linked in; none if there is no section.
     pub maps: Vec<StackMap>,
     /// The code of each function of each map; empty without a sized symbol.
-    code: Vec<Vec<&'file [u8]>>,
+    code: Vec<Vec<(&'file [u8], Mode)>>,
 }
 
 impl Loaded<'_> {
@@ -59,15 +59,20 @@ impl Loaded<'_> {
     pub fn fp_deltas(&self, module: usize, workspace: &mut Workspace) -> Vec<Option<i32>> {
         let functions = self.maps.get(module).into_iter().flat_map(|map| &map.functions);
         let code = self.code.get(module).into_iter().flatten();
-        functions.zip(code).map(|(function, bytes)| fp_delta(self.arch, function, bytes, workspace)).collect()
+        functions.zip(code).map(|(function, code)| fp_delta(self.arch, function, *code, workspace)).collect()
     }
 }
 
-fn fp_delta(arch: Arch, function: &Function, bytes: &[u8], workspace: &mut Workspace) -> Option<i32> {
+fn fp_delta(
+    arch: Arch,
+    function: &Function,
+    (bytes, mode): (&[u8], Mode),
+    workspace: &mut Workspace,
+) -> Option<i32> {
     let start = function.address;
     let code = Code {
         extent: start..start.offset(bytes.len() as i64).ok()?,
-        entries: [Some(Pc::interrupted(start)), None, None],
+        entries: [Some(Pc { mode, ..Pc::interrupted(start) }), None, None],
         abi: arch.abi(),
         cookie: 0,
         patchable: false,
@@ -99,11 +104,11 @@ pub fn load(file: &[u8]) -> Result<Loaded<'_>, LoadError> {
             let field = address_field(offset, index);
             let key = match relocations.get(&(field as u64)) {
                 Some(relocation) => resolve(&file, relocation, function.address.0)?,
-                None => (None, function.address.0),
+                None => key(&file, None, function.address.0),
             };
             function.address = Address(key.1);
             let Some(symbol) = symbols.get(&key) else {
-                code.push(&[][..]);
+                code.push(Default::default());
                 continue;
             };
             // A COMDAT function is listed again for each discarded copy, whose
@@ -116,7 +121,7 @@ pub fn load(file: &[u8]) -> Result<Loaded<'_>, LoadError> {
             function.length = Some(symbol.size());
             let home = symbol.section_index().map(|index| file.section_by_index(index)).transpose()?;
             let bytes = home.map(|home| home.data_range(key.1, symbol.size())).transpose()?;
-            code.push(bytes.flatten().unwrap_or_default());
+            code.push((bytes.flatten().unwrap_or_default(), code_address(&file, symbol.address()).1));
         }
         loaded.maps.push(map);
         loaded.code.push(code);
@@ -128,7 +133,10 @@ pub fn load(file: &[u8]) -> Result<Loaded<'_>, LoadError> {
 type Key = (Option<usize>, u64);
 
 fn key(file: &File<'_>, section: Option<SectionIndex>, address: u64) -> Key {
-    (section.filter(|_| file.kind() == ObjectKind::Relocatable).map(|index| index.0), address)
+    (
+        section.filter(|_| file.kind() == ObjectKind::Relocatable).map(|index| index.0),
+        code_address(file, address).0,
+    )
 }
 
 fn sized_functions<'data, 'file>(file: &'file File<'data>) -> BTreeMap<Key, object::Symbol<'data, 'file>> {

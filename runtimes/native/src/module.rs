@@ -5,12 +5,13 @@ use core::hash::BuildHasher;
 use core::ops::Range;
 
 use foldhash::quality::FixedState;
-use framecheck_core::{Abi, Address, Arch, Code, Context, Error, Memory, Pc, Rule, Runtime};
+use framecheck_core::{Abi, Address, Arch, Code, Context, Error, Memory, Mode, Pc, Rule, Runtime};
 use object::{Architecture, Object, ObjectKind, ObjectSection, SectionKind};
 
-use crate::Symbols;
 use crate::eh_frame::EhFrame;
+use crate::exidx::{Exidx, Section};
 use crate::pieces::Pieces;
+use crate::{Symbols, code_address};
 
 /// Why a file cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,6 +23,9 @@ pub enum AttachError {
     /// The walker has no lifter for its instruction set.
     #[error("code for {0:?} is not supported")]
     Architecture(Architecture),
+    /// It is big-endian.
+    #[error("big-endian code is not supported")]
+    BigEndian,
     /// Its `.eh_frame` is damaged.
     #[error("malformed .eh_frame: {0}")]
     EhFrame(gimli::Error),
@@ -33,10 +37,17 @@ pub enum AttachError {
 /// Fails if the walker does not support it.
 pub fn arch_of(file: &object::File<'_>) -> Result<Arch, AttachError> {
     match file.architecture() {
+        _ if !file.is_little_endian() => Err(AttachError::BigEndian),
         Architecture::X86_64 => Ok(Arch::X86_64),
+        Architecture::Aarch64 => Ok(Arch::Aarch64),
+        Architecture::Arm => Ok(Arch::Arm),
         other => Err(AttachError::Architecture(other)),
     }
 }
+
+/// The length of the C library's start-up code on arm, which has no table, and no
+/// symbol in a stripped file (`sysdeps/arm/start.S`, glibc 2.36).
+const ARM_START: u64 = 44;
 
 /// The symbols and unwind tables of one loaded ELF file.
 ///
@@ -45,7 +56,10 @@ pub struct Module {
     abi: &'static Abi,
     symbols: Symbols,
     eh_frame: EhFrame,
+    exidx: Exidx,
     pieces: Pieces,
+    /// The procedure linkage tables, which only x86_64 linkers describe.
+    linkage: Vec<Range<Address>>,
     /// The function at which the process starts, if this file has it.
     start: Option<Range<Address>>,
     cookie: u64,
@@ -67,19 +81,35 @@ impl Module {
             }
             None => EhFrame::new(abi, &[], 0, bias),
         };
-        let sections: Vec<_> = (file.sections().filter(|section| section.kind() == SectionKind::Text))
-            .map(|section| loaded(section.address())..loaded(section.address().wrapping_add(section.size())))
-            .collect();
+        let copy = |name| {
+            let section = file.section_by_name(name);
+            let copy = section.map(|it| {
+                it.data().map(|bytes| Section { start: loaded(it.address()), bytes: bytes.to_vec() })
+            });
+            Ok(copy.transpose().map_err(AttachError::Elf)?.unwrap_or_default())
+        };
+        let exidx = Exidx { index: copy(".ARM.exidx")?, table: copy(".ARM.extab")? };
+        let range = |section: object::Section<'_, '_>| {
+            loaded(section.address())..loaded(section.address().wrapping_add(section.size()))
+        };
+        let sections =
+            file.sections().filter(|section| section.kind() == SectionKind::Text).map(range).collect();
         let pieces = Pieces::new(sections, eh_frame.coverage().map_err(AttachError::EhFrame)?, &symbols);
+        let linkage = [".plt", ".iplt"].into_iter().filter(|_| abi.link.is_some());
+        let linkage = linkage.filter_map(|name| file.section_by_name(name)).map(range).collect();
 
         // A shared library's entry field may point at any function.
         let is_program = file.kind() == ObjectKind::Executable || file.section_by_name(".interp").is_some();
-        let start = pieces
-            .at(loaded(file.entry()))
-            .filter(|piece| is_program && piece.is_entry && piece.fde.is_none());
-        let start = start.map(|piece| piece.extent.clone());
-        let cookie = FixedState::with_seed(bias).hash_one((&eh_frame.bytes, &start));
-        Ok(Self { abi, symbols, eh_frame, pieces, start, cookie })
+        let entry = loaded(code_address(&file, file.entry()).0);
+        let start =
+            pieces.at(entry).filter(|piece| is_program && piece.fde.is_none()).and_then(|piece| match piece
+                .entry
+            {
+                Some(_) => Some(piece.extent.clone()),
+                None => (abi.arch == Arch::Arm).then(|| entry..Address(entry.0.saturating_add(ARM_START))),
+            });
+        let cookie = FixedState::with_seed(bias).hash_one((&eh_frame.bytes, &exidx, &start));
+        Ok(Self { abi, symbols, eh_frame, exidx, pieces, linkage, start, cookie })
     }
 
     /// The instruction set of the file.
@@ -97,6 +127,20 @@ impl Module {
         self.pieces.extent()
     }
 
+    /// Where a call would have arrived, if `pc` is in a linkage table. Only the
+    /// table's header, which starts lazy binding, touches the stack or the link
+    /// register. So any instruction of a stub is as good as an entry.
+    fn linkage_entry(&self, pc: Pc) -> Option<Pc> {
+        let table = self.linkage.iter().find(|table| table.contains(&pc.address))?;
+        let header = if self.abi.arch == Arch::Arm { 16 } else { 32 };
+        let in_header = pc.address.0 - table.start.0 < header;
+        Some(if in_header {
+            Pc::interrupted(table.start)
+        } else {
+            Pc { mode: Mode::arm(pc.mode.is_thumb()), ..pc }
+        })
+    }
+
     fn fde_at(&self, pc: Pc) -> Option<usize> {
         self.pieces.at(pc.inside())?.fde
     }
@@ -106,7 +150,7 @@ impl Runtime for Module {
     fn code_at(&self, _memory: &dyn Memory, pc: Pc) -> Result<Option<Code>, Error> {
         Ok(self.pieces.at(pc.inside()).map(|piece| Code {
             extent: piece.extent.clone(),
-            entries: [piece.is_entry.then(|| Pc::interrupted(piece.extent.start)), None, None],
+            entries: [self.linkage_entry(pc).or(piece.entry), None, None],
             abi: self.abi,
             cookie: self.cookie,
             // Patchpoints, live patches and debuggers all write to loaded code.
@@ -118,7 +162,10 @@ impl Runtime for Module {
         if self.start.as_ref().is_some_and(|start| start.contains(&pc.inside())) {
             return Ok(Some(Rule::Outermost));
         }
-        self.fde_at(pc).map(|fde| self.eh_frame.rule(fde, pc)).transpose()
+        match self.fde_at(pc) {
+            Some(fde) => self.eh_frame.rule(fde, pc).map(Some),
+            None => Ok(self.exidx.layout(pc)?.map(Rule::Layout)),
+        }
     }
 
     fn resume(&self, memory: &dyn Memory, frame: &Context) -> Result<Option<Context>, Error> {

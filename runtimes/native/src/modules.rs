@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use framecheck_core::{Address, Code, Context, Error, Memory, Pc, Rule, Runtime};
 
 use crate::Module;
+use crate::trampoline::Trampoline;
 
 /// The native code of a process.
 #[derive(Clone, Default)]
@@ -29,18 +30,31 @@ impl Native {
             self.modules.get(self.modules.partition_point(|module| module.extent().end <= address))?;
         module.extent().contains(&address).then_some(module)
     }
+
+    fn trampoline(&self, memory: &dyn Memory, pc: Pc) -> Option<Trampoline> {
+        Trampoline::at(self.modules.first()?.arch(), memory, pc)
+    }
 }
 
 impl Runtime for Native {
     fn code_at(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Code>, Error> {
+        if let Some(trampoline) = self.trampoline(memory, pc) {
+            return Ok(Some(trampoline.code()));
+        }
         self.module_at(pc.inside()).map_or(Ok(None), |module| module.code_at(memory, pc))
     }
 
     fn landmark(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Rule>, Error> {
+        if self.trampoline(memory, pc).is_some() {
+            return Ok(Some(Rule::Resume));
+        }
         self.module_at(pc.inside()).map_or(Ok(None), |module| module.landmark(memory, pc))
     }
 
     fn resume(&self, memory: &dyn Memory, frame: &Context) -> Result<Option<Context>, Error> {
+        if let Some(trampoline) = self.trampoline(memory, frame.pc) {
+            return trampoline.resume(memory, frame).map(Some);
+        }
         self.module_at(frame.pc.inside()).ok_or(Error::UnknownCode(frame.pc.address))?.resume(memory, frame)
     }
 }

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use framecheck_core::Address;
+use framecheck_core::{Address, Pc};
 
 use crate::Symbols;
 use crate::eh_frame::Coverage;
@@ -13,8 +13,8 @@ use crate::eh_frame::Coverage;
 pub(crate) struct Piece {
     pub extent: Range<Address>,
     pub fde: Option<usize>,
-    /// A call arrives at its first byte.
-    pub is_entry: bool,
+    /// Its first byte, if a call arrives there.
+    pub entry: Option<Pc>,
 }
 
 /// Pieces that cover all executable sections and do not overlap.
@@ -47,7 +47,11 @@ impl Pieces {
                     (None, symbol) => (next_fde.min(next_symbol), symbol.is_some()),
                 };
                 let end = end.min(section.end);
-                pieces.push(Piece { extent: at..end, fde: fde.map(|fde| fde.fde), is_entry });
+                let entry = is_entry.then(|| Pc {
+                    mode: symbol.map(|symbol| symbol.mode).unwrap_or_default(),
+                    ..Pc::interrupted(at)
+                });
+                pieces.push(Piece { extent: at..end, fde: fde.map(|fde| fde.fde), entry });
                 at = end;
             }
         }

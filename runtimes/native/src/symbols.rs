@@ -3,14 +3,16 @@
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use framecheck_core::Address;
-use object::{Object, ObjectSymbol, SymbolKind};
+use framecheck_core::{Address, Mode};
+use object::{Architecture, Object, ObjectSymbol, SymbolKind};
 
 /// A function symbol.
 #[derive(Clone, Debug, Hash)]
 pub struct Symbol {
     /// The function's first byte.
     pub start: Address,
+    /// The instruction set that it starts in.
+    pub mode: Mode,
     /// Its length, or 0 if the file does not say.
     pub size: u64,
     /// Its name as the file spells it.
@@ -25,6 +27,13 @@ impl Symbol {
     }
 }
 
+/// Splits the value of a function symbol or entry point. On arm, its low bit
+/// selects Thumb.
+pub fn code_address(file: &object::File<'_>, value: u64) -> (u64, Mode) {
+    let thumb = file.architecture() == Architecture::Arm && value & 1 == 1;
+    (value - u64::from(thumb), Mode::arm(thumb))
+}
+
 /// Function symbols, one for each address.
 #[derive(Clone, Debug, Hash)]
 pub struct Symbols(Vec<Symbol>);
@@ -37,7 +46,8 @@ impl Symbols {
         let mut symbols: Vec<Symbol> = (file.symbols().chain(file.dynamic_symbols()))
             .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.section_index().is_some())
             .map(|symbol| Symbol {
-                start: Address(symbol.address().wrapping_add(bias)),
+                start: Address(code_address(file, symbol.address()).0.wrapping_add(bias)),
+                mode: code_address(file, symbol.address()).1,
                 size: symbol.size(),
                 name: String::from_utf8_lossy(symbol.name_bytes().unwrap_or_default()).into_owned(),
             })

@@ -9,6 +9,7 @@ use framecheck::unwinder::{Registered, UNWINDERS, Unwinder};
 use framecheck::{Error, Outcome, report};
 use framecheck_recording::{Arch, RecordKind};
 use framecheck_synth::{DIALECTS, Dialect};
+use framecheck_trace::Stepper;
 
 /// Which architectures and dialects to run.
 #[derive(Args)]
@@ -36,12 +37,16 @@ fn runtime(text: &str) -> Result<String, String> {
 }
 
 impl Cells {
-    pub fn chosen(&self) -> Vec<(Arch, &'static Dialect)> {
+    /// Fails at once if one of them cannot run here.
+    pub fn chosen(&self) -> Result<Vec<(Arch, &'static Dialect)>, Error> {
         let arches = Arch::ALL.into_iter().filter(|arch| self.arch == "all" || self.arch == arch.name());
+        arches.clone().try_for_each(|arch| Stepper::best_for(arch).map(drop))?;
         let wanted = |dialect: &&Dialect| {
             self.runtime.is_empty() || self.runtime.iter().any(|text| names(text, dialect))
         };
-        arches.flat_map(|arch| DIALECTS.iter().filter(wanted).map(move |dialect| (arch, dialect))).collect()
+        Ok(arches
+            .flat_map(|arch| DIALECTS.iter().filter(wanted).map(move |dialect| (arch, dialect)))
+            .collect())
     }
 }
 

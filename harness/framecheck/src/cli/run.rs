@@ -30,7 +30,7 @@ impl Run {
         let files = find_cases(&self.paths)?;
         let cases = files.iter().map(CaseFile::parse).collect::<Result<Vec<_>, _>>()?;
         self.grading.check_json()?;
-        let cells = self.cells.chosen();
+        let cells = self.cells.chosen()?;
         let jobs: Vec<_> = (cells.iter())
             .flat_map(|&(arch, dialect)| {
                 files.iter().zip(&cases).map(move |(file, case)| Job {

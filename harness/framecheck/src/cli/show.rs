@@ -33,7 +33,7 @@ impl Show {
         let [file] = &find_cases(std::slice::from_ref(&self.case))?[..] else {
             return Err(Error::Input(format!("{} holds several cases; name one", self.case.display())));
         };
-        let (case, cells) = (file.parse()?, self.cells.chosen());
+        let (case, cells) = (file.parse()?, self.cells.chosen()?);
         if let Some(path) = &self.elf {
             let [(arch, dialect)] = cells[..] else {
                 return Err(Error::Input(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use framecheck_core::{Address, Arch, Cache, Context, Memory, Pc, Runtime, Walk};
+use framecheck_core::{Address, Arch, Cache, Context, Memory, Mode, Pc, Runtime, Walk};
 use framecheck_llvm::{Kind, Kinds, Llvm};
 use framecheck_native::{Module, Native};
 use framecheck_recording::{self as recording, Frame, Process, RecordKind, Stop};
@@ -40,8 +40,11 @@ impl Core {
         let registers = stop.registers.general[..stop.process.arch.registers()].iter().copied().collect();
         let arch = match stop.process.arch {
             recording::Arch::X86_64 => Arch::X86_64,
+            recording::Arch::Aarch64 => Arch::Aarch64,
+            recording::Arch::Arm => Arch::Arm,
         };
-        (arch, Context { pc: Pc::interrupted(Address(stop.registers.pc)), registers })
+        let mode = Mode::of_status(arch, stop.registers.status);
+        (arch, Context { pc: Pc { mode, ..Pc::interrupted(Address(stop.registers.pc)) }, registers })
     }
 
     /// The adapter's form of a list of record kinds.

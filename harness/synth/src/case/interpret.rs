@@ -110,7 +110,7 @@ impl<'a> Interpreter<'a> {
         match &statement.action {
             Action::Work(count) => self.spend(u64::from(*count) - 1, (*count).into()),
             Action::Inline { name, body } => self.open(body, 0, Some(*name)),
-            Action::Loop { count: 0, .. } | Action::Safepoint => {}
+            Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) => {}
             Action::Loop { count, body } => {
                 self.spend((*count).into(), u64::from(*count) * OVERHEAD);
                 self.open(body, count - 1, None);

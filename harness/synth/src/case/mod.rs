@@ -73,6 +73,16 @@ impl Case {
         self
     }
 
+    /// The same case, with `thumb` and `sign-return` set on each function whose
+    /// position in the file `chosen` accepts, and cleared on the rest.
+    #[must_use]
+    pub fn with_arm_variants(mut self, chosen: impl Fn(usize) -> bool) -> Self {
+        for (index, function) in self.functions.iter_mut().enumerate() {
+            (function.thumb, function.sign_return) = (chosen(index), chosen(index));
+        }
+        self
+    }
+
     /// The text of a name.
     pub fn name(&self, name: Name) -> &str {
         &self.names[name.0]
@@ -100,6 +110,8 @@ pub(crate) struct Function {
     pub saves: u32,
     pub shrink_wrap: bool,
     pub unwind_table: bool,
+    pub sign_return: bool,
+    pub thumb: bool,
     pub body: Vec<Statement>,
 }
 
@@ -113,14 +125,37 @@ pub(crate) struct Statement {
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
     Work(u32),
-    Inline { name: Name, body: Vec<Statement> },
-    Loop { count: u32, body: Vec<Statement> },
-    If { counter: usize, condition: Condition, then: Vec<Statement>, otherwise: Vec<Statement> },
-    Hold { values: Vec<Held>, body: Vec<Statement> },
-    Call { callee: usize, way: Way, args: u32 },
-    TailCall { callee: usize, indirect: bool },
+    Inline {
+        name: Name,
+        body: Vec<Statement>,
+    },
+    Loop {
+        count: u32,
+        body: Vec<Statement>,
+    },
+    If {
+        counter: usize,
+        condition: Condition,
+        then: Vec<Statement>,
+        otherwise: Vec<Statement>,
+    },
+    Hold {
+        values: Vec<Held>,
+        body: Vec<Statement>,
+    },
+    Call {
+        callee: usize,
+        way: Way,
+        args: u32,
+    },
+    TailCall {
+        callee: usize,
+        indirect: bool,
+    },
     Return,
     Alloca(u32),
+    /// For this many milliseconds, in a system call.
+    Sleep(u32),
     Safepoint,
 }
 

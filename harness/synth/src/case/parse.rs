@@ -11,8 +11,20 @@ use super::{
     Action, Case, CaseError, Condition, Function, Held, Name, Source, Statement, Survey, Way, nesting,
 };
 
-const STATEMENTS: [&str; 11] =
-    ["work", "inline", "loop", "if", "else", "hold", "call", "tail-call", "return", "alloca", "safepoint"];
+const STATEMENTS: [&str; 12] = [
+    "work",
+    "inline",
+    "loop",
+    "if",
+    "else",
+    "hold",
+    "call",
+    "tail-call",
+    "return",
+    "alloca",
+    "safepoint",
+    "sleep",
+];
 const HELD: [(&str, Held); 4] = [
     ("register", Held::Register),
     ("slot", Held::Slot),
@@ -152,6 +164,8 @@ impl<'a> Parser<'a> {
             saves: node.number_property("saves", 0..=32)?.unwrap_or(0),
             shrink_wrap: node.flag("shrink-wrap", false)?,
             unwind_table: node.flag("unwind-table", unwind_tables)?,
+            sign_return: node.flag("sign-return", false)?,
+            thumb: node.flag("thumb", false)?,
             body: self.block(node.block())?,
         };
         node.finish()?;
@@ -220,6 +234,7 @@ impl<'a> Parser<'a> {
             "return" => Action::Return,
             "alloca" => Action::Alloca(node.number_argument(1..=LARGEST_FRAME)?),
             "safepoint" => Action::Safepoint,
+            "sleep" => Action::Sleep(node.number_argument(0..=60_000)?),
             other => {
                 return Err(node.error(format!("`{other}` is not a statement")).suggest(other, STATEMENTS));
             }

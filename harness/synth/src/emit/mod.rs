@@ -1,5 +1,7 @@
 //! Encodes architecture-neutral operations as machine code.
 
+mod aarch64;
+mod arm;
 mod program;
 mod x86_64;
 
@@ -27,10 +29,23 @@ impl Assembled {
 pub(crate) fn assemble(arch: Arch, program: &Program, base: u64) -> Result<Assembled, DynasmError> {
     let pass = |labels: &[u64]| match arch {
         Arch::X86_64 => Assembler::run(program, base, labels, x86_64::encode),
+        Arch::Aarch64 => Assembler::run(program, base, labels, aarch64::encode),
+        Arch::Arm => Assembler::run(program, base, labels, arm::encode),
     };
     // Absolute addresses are known only after one pass. They are encoded at a
     // fixed size, so the second moves nothing.
-    pass(&pass(&vec![base; program.labels])?.labels)
+    pass(&pass(&vec![base; program.labels.len()])?.labels)
+}
+
+/// Splits `amount` into parts that one instruction each can add, largest first.
+pub(crate) fn immediate_steps(arch: Arch, amount: u32) -> impl Iterator<Item = u32> {
+    let step = move |left: u32| match arch {
+        Arch::Aarch64 if left >= 4096 => left.min(0xff_f000) & !0xfff,
+        Arch::Arm if left >= 256 => left & 0xff << (24 - left.leading_zeros()).next_multiple_of(2),
+        _ => left,
+    };
+    std::iter::successors(Some(amount), move |left| Some(left - step(*left)).filter(|left| *left > 0))
+        .map(step)
 }
 
 /// A dynasmrt assembler that notes where each instruction ends.
@@ -41,20 +56,33 @@ struct Assembler<'a, R: Relocation> {
     addresses: &'a [u64],
     notes: Vec<Note>,
     origin: Origin,
+    entries: &'a [Option<bool>],
+    /// On arm, the instruction set and the condition of what is emitted next.
+    thumb: bool,
+    condition: Option<u32>,
 }
 
 impl<'a, R: Relocation> Assembler<'a, R> {
     fn run(
-        program: &Program,
+        program: &'a Program,
         base: u64,
         addresses: &'a [u64],
         encode: fn(&mut Self, &Op),
     ) -> Result<Assembled, DynasmError> {
         let mut ops = VecAssembler::new(base as usize);
-        let labels = (0..program.labels).map(|_| ops.new_dynamic_label()).collect();
-        let mut assembler =
-            Self { ops, base, labels, addresses, notes: Vec::new(), origin: Origin::START_UP };
-        let mut labels = vec![base; program.labels];
+        let labels = (0..program.labels.len()).map(|_| ops.new_dynamic_label()).collect();
+        let mut assembler = Self {
+            ops,
+            base,
+            labels,
+            addresses,
+            notes: Vec::new(),
+            origin: Origin::START_UP,
+            entries: &program.labels,
+            thumb: false,
+            condition: None,
+        };
+        let mut labels = vec![base; program.labels.len()];
         for (op, origin) in &program.ops {
             assembler.origin = *origin;
             match op {
@@ -83,6 +111,11 @@ impl<'a, R: Relocation> Assembler<'a, R> {
         self.addresses[label.0]
     }
 
+    /// Whether a function is in Thumb; `None` for a label inside one.
+    fn is_thumb(&self, label: Label) -> Option<bool> {
+        self.entries[label.0]
+    }
+
     /// Notes the bytes since the last note as one instruction.
     fn end_instruction(&mut self) {
         self.end(self.origin.role);
@@ -98,6 +131,7 @@ impl<'a, R: Relocation> Assembler<'a, R> {
             line,
             puts: None,
             scope,
+            thumb: self.thumb,
         });
     }
 

@@ -12,9 +12,21 @@ pub(crate) struct Label(pub(super) usize);
 /// An unsigned comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Test {
+    Equal,
     NotEqual,
     Above,
     AtMost,
+}
+
+impl Test {
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Equal => Self::NotEqual,
+            Self::NotEqual => Self::Equal,
+            Self::Above => Self::AtMost,
+            Self::AtMost => Self::Above,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -24,12 +36,15 @@ pub(crate) enum Operand {
 }
 
 /// One step of a program. It may take several instructions, but at most the
-/// last of them moves the stack pointer or saves a register.
+/// last of them moves the stack pointer or saves a register. So a dialect
+/// splits a large move of the stack pointer, with `immediate_steps`.
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     Label(Label),
-    /// Pads to where a function may start.
-    Align,
+    /// Pads to where a function may start. On arm it picks the instruction set.
+    Begin {
+        thumb: bool,
+    },
     /// One instruction that spoils a free register. The number picks it.
     Work(u32),
     /// The shadow of a stack map: one instruction that does nothing.
@@ -65,15 +80,18 @@ pub(crate) enum Op {
         base: Reg,
         offset: i32,
     },
-    /// Lowers the stack pointer by `bytes`, and stores registers from there up.
+    /// Lowers the stack pointer by `bytes`, and stores registers from `offset` above
+    /// it. Only aarch64 can do one without the other.
     Push {
         registers: Vec<Reg>,
         bytes: u32,
+        offset: u32,
     },
-    /// Undoes a [`Op::Push`].
+    /// Undoes a [`Op::Push`]. On arm, popping the pc returns.
     Pop {
         registers: Vec<Reg>,
         bytes: u32,
+        offset: u32,
     },
     Compare(Reg, Operand),
     Branch(Test, Label),
@@ -85,6 +103,17 @@ pub(crate) enum Op {
     /// patchpoint.
     PatchableCall(Label),
     Return,
+    /// Signs the link register, on aarch64.
+    Sign,
+    /// Undoes a [`Op::Sign`].
+    Authenticate,
+    /// On arm: up to four operations of one instruction each, which run only if
+    /// the last comparison passes the test.
+    Conditionally(Test, Vec<Op>),
+    /// Calls `nanosleep` with the `timespec` at this address.
+    Sleep {
+        timespec: u32,
+    },
     /// Ends the process.
     Exit,
 }
@@ -105,14 +134,15 @@ impl Origin {
 /// Operations in order.
 pub(crate) struct Program {
     pub(super) ops: Vec<(Op, Origin)>,
-    pub(super) labels: usize,
+    /// For each label that starts a function, whether that is in Thumb.
+    pub(super) labels: Vec<Option<bool>>,
     /// Given to the operations that are added next.
     pub origin: Origin,
 }
 
 impl Program {
     pub fn new() -> Self {
-        Self { ops: Vec::new(), labels: 0, origin: Origin::START_UP }
+        Self { ops: Vec::new(), labels: Vec::new(), origin: Origin::START_UP }
     }
 
     pub fn len(&self) -> usize {
@@ -128,9 +158,25 @@ impl Program {
         self.ops.push((op, origin));
     }
 
+    /// Makes the operations from `first` on conditional, if they fit an IT block.
+    /// Otherwise it removes them and returns false.
+    pub fn make_conditional(&mut self, first: usize, test: Test) -> bool {
+        let (ops, origins): (Vec<_>, Vec<_>) =
+            self.ops.drain(first..).filter(|(op, _)| !matches!(op, Op::Label(_))).unzip();
+        let fits = (1..=4).contains(&ops.len());
+        self.ops.extend(fits.then(|| (Op::Conditionally(test, ops), origins[0])));
+        fits
+    }
+
     pub fn new_label(&mut self) -> Label {
-        self.labels += 1;
-        Label(self.labels - 1)
+        self.labels.push(None);
+        Label(self.labels.len() - 1)
+    }
+
+    /// A label for the start of a function.
+    pub fn new_entry(&mut self, thumb: bool) -> Label {
+        self.labels.push(Some(thumb));
+        Label(self.labels.len() - 1)
     }
 
     /// A label for the next operation.

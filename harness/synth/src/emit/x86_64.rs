@@ -40,6 +40,7 @@ const RBP: Reg = 6;
 const RSP: Reg = 7;
 const REX_B: u8 = 0x41;
 const INT3: u8 = 0xcc;
+const SYS_NANOSLEEP: i32 = 35;
 const SYS_EXIT_GROUP: i32 = 231;
 
 /// A register's number in the instruction encoding.
@@ -58,8 +59,8 @@ fn push_or_pop(a: &mut Assembler<'_>, opcode: u8, registers: &[Reg], bytes: u32)
 
 pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
     match *op {
-        Op::Label(_) => {}
-        Op::Align => a.pad(16, INT3),
+        Op::Label(_) | Op::Sign | Op::Authenticate => {}
+        Op::Begin { .. } => a.pad(16, INT3),
         Op::Work(seed) => work(a, seed),
         Op::Nop => {
             a.ops.extend([0x0f, 0x1f, 0x44, 0x00, 0x08]);
@@ -75,12 +76,13 @@ pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
         Op::AlignDown { reg, alignment } => one!(a; and Rq(r(reg)), -alignment.cast_signed()),
         Op::Load { to, base, offset } => based!(a; base, offset; [mov Rq(r(to)),] []),
         Op::Store { from, base, offset } => based!(a; base, offset; [mov] [, Rq(r(from))]),
-        Op::Push { ref registers, bytes } => push_or_pop(a, 0x50, registers, bytes),
-        Op::Pop { ref registers, bytes } => push_or_pop(a, 0x58, registers, bytes),
+        Op::Push { ref registers, bytes, .. } => push_or_pop(a, 0x50, registers, bytes),
+        Op::Pop { ref registers, bytes, .. } => push_or_pop(a, 0x58, registers, bytes),
         Op::Compare(left, Operand::Register(right)) => one!(a; cmp Rq(r(left)), Rq(r(right))),
         Op::Compare(left, Operand::Number(right)) => one!(a; cmp Rq(r(left)), right.cast_signed()),
         Op::Branch(test, label) => match (test, a.label(label)) {
             (Test::NotEqual, label) => one!(a; jne =>label),
+            (Test::Equal, label) => one!(a; je =>label),
             (Test::Above, label) => one!(a; ja =>label),
             (Test::AtMost, label) => one!(a; jbe =>label),
         },
@@ -100,6 +102,13 @@ pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
             one!(a; call r11);
         }
         Op::Return => one!(a; ret),
+        Op::Conditionally(..) => unreachable!("only arm has conditional instructions"),
+        Op::Sleep { timespec } => {
+            one!(a; mov eax, SYS_NANOSLEEP);
+            one!(a; mov edi, timespec.cast_signed());
+            one!(a; xor esi, esi);
+            one!(a; syscall);
+        }
         Op::Exit => {
             one!(a; mov eax, SYS_EXIT_GROUP);
             one!(a; xor edi, edi);

@@ -10,6 +10,7 @@ pub(super) struct Convention {
     pub word: u32,
     pub sp: Reg,
     pub fp: Reg,
+    pub link: Option<Reg>,
     /// Free between statements.
     pub scratch: [Reg; 2],
     /// Holds the end of a probe loop, and the target of a tail call.
@@ -22,17 +23,19 @@ pub(super) struct Convention {
 
 impl Convention {
     pub fn of(arch: Arch) -> Self {
+        let (word, sp, fp, link) =
+            (arch.word() as u32, arch.sp() as Reg, arch.fp() as Reg, arch.link().map(|link| link as Reg));
+        let common =
+            Self { arch, word, sp, fp, link, scratch: [0, 1], spare: 2, preserved: &[], stack_alignment: 16 };
         match arch {
-            Arch::X86_64 => Self {
-                arch,
-                word: 8,
-                sp: 7,
-                fp: 6,
-                scratch: [0, 2],
-                spare: 11,
-                preserved: &[3, 14, 15, 12, 13],
-                stack_alignment: 16,
+            Arch::X86_64 => Self { scratch: [0, 2], spare: 11, preserved: &[3, 14, 15, 12, 13], ..common },
+            Arch::Aarch64 => Self {
+                scratch: [8, 10],
+                spare: 9,
+                preserved: &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28],
+                ..common
             },
+            Arch::Arm => Self { preserved: &[6, 4, 5, 7, 8, 9, 10], stack_alignment: 8, ..common },
         }
     }
 }

@@ -6,6 +6,7 @@
 //!                 padding, if realigned
 //!                 locals
 //!                 slots
+//!                 room for arguments, unless they are pushed
 //!                 allocas, then pushed arguments
 //! ```
 
@@ -15,6 +16,7 @@ use super::convention::Convention;
 use super::needs::Needs;
 use crate::case::Function;
 use crate::emit::Reg;
+use crate::exidx;
 
 /// Registers that one instruction saves.
 pub(super) struct Group {
@@ -43,6 +45,9 @@ pub(super) struct Frame {
     pub realign: Option<u32>,
     pub dynamic: bool,
     pub probe: bool,
+    pub signs: bool,
+    /// Bytes at the bottom of the frame for stack arguments.
+    pub outgoing: u32,
     /// How far the stack pointer is lowered after the saves.
     pub allocated: u32,
     /// Bytes of the frame that lie below the stack pointer.
@@ -76,6 +81,9 @@ impl Frame {
             .chain(junk.iter().chain(&pool).copied());
 
         let words = needs.slots + needs.registers - pool.len() as u32;
+        let reserves = convention.link.is_some() && !needs.dynamic;
+        let outgoing = if reserves { needs.args * convention.word } else { 0 };
+        let link = convention.link.filter(|_| needs.calls || keeps_fp);
         let mut frame = Self {
             convention,
             groups: Vec::new(),
@@ -84,7 +92,9 @@ impl Frame {
             realign,
             dynamic: needs.dynamic,
             probe: function.probe,
-            allocated: words * convention.word + function.frame.next_multiple_of(convention.word),
+            signs: function.sign_return && convention.arch == Arch::Aarch64,
+            outgoing,
+            allocated: outgoing + words * convention.word + function.frame.next_multiple_of(convention.word),
             red_zone: 0,
             junk: junk.clone(),
             pool: pool.clone(),
@@ -93,6 +103,8 @@ impl Frame {
         };
         match convention.arch {
             Arch::X86_64 => frame.push_each(saved, needs),
+            Arch::Aarch64 => frame.store_pairs(saved.chain(link).collect()),
+            Arch::Arm => frame.push_list(saved.chain(link).collect()),
         }
         frame.frame_pointer = keeps_fp.then(|| frame.depth_of(convention.fp)).flatten();
         frame
@@ -109,6 +121,45 @@ impl Frame {
         } else if !self.probe {
             self.red_zone = self.allocated.min(128);
             self.allocated -= self.red_zone;
+        }
+    }
+
+    /// aarch64: pairs from the frame record upwards, so the frame pointer need
+    /// not be near the caller's stack pointer. A small frame is made by one
+    /// subtraction; otherwise the first store moves the stack pointer.
+    fn store_pairs(&mut self, mut saved: Vec<Reg>) {
+        saved.sort_by_key(|reg| (*reg < self.convention.fp, *reg));
+        let size = (8 * saved.len() as u32).next_multiple_of(16);
+        let pairs = saved.chunks(2).zip(0..).map(|(pair, index)| Group {
+            registers: pair.into(),
+            pushes: if index == 0 { size } else { 0 },
+            depth: size - 16 * index,
+        });
+        self.groups = pairs.collect();
+        self.align_allocation();
+        let whole = self.depth();
+        if self.is_fixed() && size > 0 && self.allocated > 0 && whole < 512 {
+            self.groups[0].pushes = 0;
+            self.groups.insert(0, Group { registers: Vec::new(), pushes: whole, depth: whole });
+            self.allocated = 0;
+        }
+    }
+
+    /// arm: one push of them all.
+    fn push_list(&mut self, mut registers: Vec<Reg>) {
+        registers.sort_unstable();
+        let size = 4 * registers.len() as u32;
+        self.groups.extend((size > 0).then_some(Group { registers, pushes: size, depth: size }));
+        self.align_allocation();
+    }
+
+    /// What `.ARM.exidx` says of the frame.
+    pub fn body(&self) -> exidx::Body {
+        let from = self.frame_pointer.unwrap_or(self.depth());
+        exidx::Body {
+            base: self.frame_pointer.map(|_| self.convention.fp),
+            offset: from.cast_signed() - self.saved_depth().cast_signed(),
+            saved: self.groups.iter().flat_map(|group| group.registers.clone()).collect(),
         }
     }
 
@@ -162,7 +213,8 @@ impl Frame {
     /// The base register and offset of a slot, with `pushed` bytes of arguments
     /// on the stack.
     pub fn slot(&self, index: u32, pushed: u32) -> (Reg, i32) {
-        let offset = (index * self.convention.word).cast_signed() - self.red_zone.cast_signed();
+        let offset =
+            (self.outgoing + index * self.convention.word).cast_signed() - self.red_zone.cast_signed();
         match (self.base_pointer, self.frame_pointer) {
             (Some(base), _) => (base, offset),
             (None, Some(depth)) if self.realign.is_none() => {

@@ -13,6 +13,7 @@ use crate::case::{Action, Condition, Function, Held, Statement, Way, leaves};
 use crate::eh_frame::Description;
 use crate::elf::DATA_ADDRESS;
 use crate::emit::{Label, Op, Operand, Origin, Program, Reg, Test};
+use crate::exidx;
 use crate::witness::Scope;
 use crate::{Case, CaseError, LogicalFrame, Name, Role};
 
@@ -25,7 +26,9 @@ pub(super) struct Compiled {
     pub word: u8,
     pub stack_size: Option<u32>,
     pub unwind_table: bool,
+    pub thumb: bool,
     pub frames: Description,
+    pub body: Option<exidx::Body>,
     pub records: Vec<Record>,
     pub return_addresses: Vec<Label>,
 }
@@ -52,7 +55,11 @@ pub(super) struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     pub fn run(case: &'a Case, arch: Arch) -> Result<Lowered, CaseError> {
         let mut program = Program::new();
-        let entries = case.functions.iter().map(|_| program.new_label()).collect();
+        let entries = case
+            .functions
+            .iter()
+            .map(|function| program.new_entry(function.thumb && arch == Arch::Arm))
+            .collect();
         // The data starts with a counter for each `if`.
         let out = Lowered {
             program,
@@ -68,8 +75,8 @@ impl<'a> Lowering<'a> {
         Ok(lowering.out)
     }
 
-    fn begin(&mut self, name: &str, start: Label, unwind_table: bool) -> Compiled {
-        self.out.program.emit(Op::Align);
+    fn begin(&mut self, name: &str, start: Label, unwind_table: bool, thumb: bool) -> Compiled {
+        self.out.program.emit(Op::Begin { thumb });
         self.out.program.emit(Op::Label(start));
         let frames = Description { start, end: start, rows: Vec::new() };
         Compiled {
@@ -77,7 +84,9 @@ impl<'a> Lowering<'a> {
             word: self.arch.word() as u8,
             stack_size: None,
             unwind_table,
+            thumb,
             frames,
+            body: None,
             records: Vec::new(),
             return_addresses: Vec::new(),
         }
@@ -91,7 +100,7 @@ impl<'a> Lowering<'a> {
     /// Ends the chain of frames as a C library's `_start` does.
     fn start_up(&mut self) {
         let start = self.out.program.new_label();
-        let mut compiled = self.begin("_start", start, true);
+        let mut compiled = self.begin("_start", start, true, false);
         let return_address = self.arch.link().map_or(X86_64::RA, |link| Register(link as u16));
         compiled.frames.rows.push((start, Cfi::Undefined(return_address)));
         let program = &mut self.out.program;
@@ -124,8 +133,13 @@ struct Body<'l, 'a> {
 impl<'l, 'a> Body<'l, 'a> {
     fn lower(shared: &'l mut Lowering<'a>, index: usize, function: &Function) -> Result<(), CaseError> {
         let frame = Frame::plan(Convention::of(shared.arch), function);
-        let mut compiled =
-            shared.begin(shared.case.name(function.name), shared.entries[index], function.unwind_table);
+        let mut compiled = shared.begin(
+            shared.case.name(function.name),
+            shared.entries[index],
+            function.unwind_table,
+            function.thumb && shared.arch == Arch::Arm,
+        );
+        compiled.body = (function.unwind_table && shared.arch == Arch::Arm).then(|| frame.body());
         compiled.stack_size = frame.stack_size();
         let mut body = Self {
             shared,
@@ -258,6 +272,10 @@ impl<'l, 'a> Body<'l, 'a> {
             }
             Action::Return => self.leave(Op::Return),
             Action::Alloca(bytes) => self.alloca(bytes),
+            Action::Sleep(milliseconds) => {
+                let offset = self.add_data(&[milliseconds / 1000, milliseconds % 1000 * 1_000_000]);
+                self.emit(Op::Sleep { timespec: DATA_ADDRESS as u32 + offset as u32 });
+            }
             Action::Safepoint => {
                 let at = self.program().here();
                 self.record(RecordKind::Stackmap, at, vec![(at, false)], 0);
@@ -316,6 +334,16 @@ impl<'l, 'a> Body<'l, 'a> {
         Ok(())
     }
 
+    /// Adds words to the data, and returns the offset of the first.
+    fn add_data(&mut self, words: &[u32]) -> usize {
+        let (offset, size) = (self.shared.out.data.len(), self.shared.arch.word());
+        self.shared
+            .out
+            .data
+            .extend(words.iter().flat_map(|word| u64::from(*word).to_le_bytes().into_iter().take(size)));
+        offset
+    }
+
     /// Loads a word of the data into the first scratch register, and leaves its
     /// address in the second.
     fn load_data(&mut self, offset: usize) -> [Reg; 2] {
@@ -343,6 +371,10 @@ impl<'l, 'a> Body<'l, 'a> {
             Condition::Every(limit) => (Test::NotEqual, limit),
         };
         self.emit(Op::Compare(visit, Operand::Number(limit)));
+        let only_returns = matches!((then, otherwise), ([Statement { action: Action::Return, .. }], []));
+        if only_returns && !matches!(condition, Condition::Every(_)) && self.return_if(fails.opposite()) {
+            return Ok(());
+        }
         let [skip, end] = [(); 2].map(|()| self.program().new_label());
         self.emit(Op::Branch(fails, skip));
         if matches!(condition, Condition::Every(_)) {
@@ -360,14 +392,20 @@ impl<'l, 'a> Body<'l, 'a> {
         Ok(())
     }
 
+    /// On arm, tries to return with conditional instructions instead of a branch.
+    fn return_if(&mut self, test: Test) -> bool {
+        if self.shared.arch != Arch::Arm || (self.framed && !self.frame.is_fixed()) {
+            return false;
+        }
+        let first = self.program().len();
+        self.leave(Op::Return);
+        self.program().make_conditional(first, test)
+    }
+
     /// The size comes from memory, so that the code does not show it.
     fn alloca(&mut self, bytes: u32) {
-        let Convention { sp, stack_alignment, word, .. } = self.frame.convention;
-        let offset = self.shared.out.data.len();
-        self.shared
-            .out
-            .data
-            .extend(&u64::from(bytes.next_multiple_of(stack_alignment)).to_le_bytes()[..word as usize]);
+        let Convention { sp, stack_alignment, .. } = self.frame.convention;
+        let offset = self.add_data(&[bytes.next_multiple_of(stack_alignment)]);
         let [size, top] = self.load_data(offset);
         self.emit(Op::Add { to: top, from: sp, amount: 0 });
         self.emit(Op::Subtract { to: top, right: size });
@@ -421,16 +459,31 @@ impl<'l, 'a> Body<'l, 'a> {
         Ok(())
     }
 
-    /// Arguments are pushed around the call, so the stack map's frame size is
-    /// too small here, as it is in llc's.
-    fn call(&mut self, callee: Label, way: Way, args: u32) {
-        let Convention { word, stack_alignment, scratch: [scratch, _], .. } = self.frame.convention;
-        let (depth, pushed) = (self.frame.depth(), (args * word).next_multiple_of(stack_alignment));
-        self.frame_code().move_sp(depth, depth + pushed - args * word);
-        for left in (0..args).rev() {
-            self.emit(Op::Push { registers: vec![scratch], bytes: word });
-            self.frame_code().moved_to(depth + pushed - left * word);
+    /// Puts `args` words on the stack, and returns how far that lowered it.
+    ///
+    /// x86_64 pushes them around the call, so the stack map's frame size is too
+    /// small there, as it is in llc's.
+    fn pass_arguments(&mut self, args: u32) -> u32 {
+        let Convention { word, stack_alignment, sp, link, scratch: [scratch, _], .. } = self.frame.convention;
+        let pushed =
+            if self.frame.outgoing > 0 { 0 } else { (args * word).next_multiple_of(stack_alignment) };
+        let bottom = self.frame.depth() + pushed;
+        let by_push = if link.is_none() { args * word } else { 0 };
+        self.frame_code().move_sp(bottom - pushed, bottom - by_push);
+        for offset in (0..args).rev().map(|index| index * word) {
+            if by_push == 0 {
+                self.emit(Op::Store { from: scratch, base: sp, offset: offset.cast_signed() });
+            } else {
+                self.emit(Op::Push { registers: vec![scratch], bytes: word, offset: 0 });
+                self.frame_code().moved_to(bottom - offset);
+            }
         }
+        pushed
+    }
+
+    fn call(&mut self, callee: Label, way: Way, args: u32) {
+        let (depth, pushed, scratch) =
+            (self.frame.depth(), self.pass_arguments(args), self.frame.convention.scratch[0]);
         let start = self.program().here();
         match way {
             Way::Direct => self.emit(Op::Call(callee)),

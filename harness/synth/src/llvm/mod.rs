@@ -1,4 +1,4 @@
-//! The LLVM dialect: llc's frame shapes, stack map version 3 and `.eh_frame`.
+//! The LLVM dialect: llc's frame shapes, stack map version 3 and unwind tables.
 
 mod convention;
 mod frame;
@@ -14,14 +14,15 @@ use std::fmt::Display;
 use framecheck_recording::{Arch, RecordKind};
 
 use self::lower::{Lowered, Lowering};
-use crate::elf::{Linker, Symbol, TEXT_ADDRESS};
-use crate::{Built, Case, CaseError, Dialect, Safepoint, Witness, eh_frame, emit};
+use crate::elf::{EXIDX, Linker, Symbol, TEXT_ADDRESS};
+use crate::{Built, Case, CaseError, Dialect, Safepoint, Witness, eh_frame, emit, exidx};
 
 pub(crate) const DIALECT: Dialect = Dialect {
     runtime: "llvm",
     version: "19",
-    summary: "stack map version 3, with or without .eh_frame",
-    label: |_| "live",
+    summary: "stack map version 3, with or without unwind tables",
+    // llc cannot compile a stack map for 32-bit arm.
+    label: |arch| if arch == Arch::Arm { "our extension" } else { "live" },
     build,
 };
 
@@ -39,7 +40,18 @@ fn build(case: &Case, arch: Arch) -> Result<Built, CaseError> {
     if let Some(section) = section {
         linker.add_section(".llvm_stackmaps", &section);
     }
-    if case.functions.iter().any(|function| function.unwind_table) {
+    let has_tables = case.functions.iter().any(|function| function.unwind_table);
+    if has_tables && arch == Arch::Arm {
+        let bodies: Vec<_> = functions
+            .iter()
+            .map(|function| (code.address(function.frames.start), function.body.as_ref()))
+            .collect();
+        let address = linker.next_address();
+        let [index, table] =
+            exidx::write(&bodies, address, address + (8 * bodies.len() as u64).next_multiple_of(16));
+        linker.add_section(EXIDX, &index);
+        linker.add_section(".ARM.extab", &table);
+    } else if has_tables {
         let described =
             functions.iter().filter(|function| function.unwind_table).map(|function| &function.frames);
         let section =
@@ -50,8 +62,10 @@ fn build(case: &Case, arch: Arch) -> Result<Built, CaseError> {
     let mut safepoints = HashMap::new();
     for function in &functions {
         let range = code.address(function.frames.start)..code.address(function.frames.end);
-        linker.symbols.push(Symbol { name: function.name.clone(), range });
-        linker.return_addresses.extend(function.return_addresses.iter().map(|label| code.address(*label)));
+        linker.symbols.push(Symbol { name: function.name.clone(), range, thumb: function.thumb });
+        linker.return_addresses.extend(
+            function.return_addresses.iter().map(|label| code.address(*label) | u64::from(function.thumb)),
+        );
         for record in &function.records {
             if record.kind != RecordKind::Statepoint {
                 linker.record_kinds.push((record.id, record.kind));

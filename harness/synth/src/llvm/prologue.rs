@@ -6,11 +6,14 @@ use gimli::Register;
 use gimli::write::CallFrameInstruction as Cfi;
 
 use super::frame::{Frame, Group};
-use crate::emit::{Label, Op, Operand, Program, Reg, Test};
+use crate::emit::{Label, Op, Operand, Program, Reg, Test, immediate_steps};
 
 const PAGE: u32 = 4096;
 /// With more pages than this, llc probes in a loop.
 const UNROLLED_PROBES: u32 = 8;
+
+/// On arm, popping the saved link register into this one returns.
+const ARM_PC: Reg = 15;
 
 /// Emits one function's frame code.
 pub(super) struct FrameCode<'a> {
@@ -42,9 +45,17 @@ impl FrameCode<'_> {
     pub fn prologue(&mut self) {
         let (frame, convention) = (self.frame, self.frame.convention);
         let (mut depth, mut fp_is_set) = (frame.entry_depth(), false);
+        if frame.signs {
+            self.program.emit(Op::Sign);
+            self.row(Cfi::NegateRaState);
+        }
         for group in &frame.groups {
-            self.program.emit(Op::Push { registers: group.registers.clone(), bytes: group.pushes });
             depth += group.pushes;
+            self.program.emit(Op::Push {
+                registers: group.registers.clone(),
+                bytes: group.pushes,
+                offset: depth - group.depth,
+            });
             if !fp_is_set {
                 self.cfa(convention.sp, depth);
             }
@@ -104,17 +115,21 @@ impl FrameCode<'_> {
     }
 
     /// Moves the stack pointer from one depth to another.
-    pub fn move_sp(&mut self, from: u32, to: u32) {
+    pub fn move_sp(&mut self, mut from: u32, to: u32) {
         let convention = self.frame.convention;
-        let amount = from.cast_signed() - to.cast_signed();
-        self.program.emit(match (convention.arch, amount) {
-            (_, 0) => return,
-            // One byte each, where `sub` and `add` take four.
-            (Arch::X86_64, -8) => Op::Push { registers: vec![convention.scratch[0]], bytes: 8 },
-            (Arch::X86_64, 8) => Op::Pop { registers: vec![convention.scratch[1]], bytes: 8 },
-            _ => Op::Add { to: convention.sp, from: convention.sp, amount },
-        });
-        self.moved_to(to);
+        for step in immediate_steps(convention.arch, from.abs_diff(to)).filter(|step| *step > 0) {
+            let amount = if to < from { step.cast_signed() } else { -step.cast_signed() };
+            self.program.emit(match (convention.arch, amount) {
+                // One byte each, where `sub` and `add` take four.
+                (Arch::X86_64, -8) => {
+                    Op::Push { registers: vec![convention.scratch[0]], bytes: 8, offset: 0 }
+                }
+                (Arch::X86_64, 8) => Op::Pop { registers: vec![convention.scratch[1]], bytes: 8, offset: 0 },
+                _ => Op::Add { to: convention.sp, from: convention.sp, amount },
+            });
+            from = from.wrapping_add_signed(-amount);
+            self.moved_to(from);
+        }
     }
 
     /// Removes the frame and leaves by `exit`. The code that follows still has
@@ -131,9 +146,17 @@ impl FrameCode<'_> {
             }),
             None => self.move_sp(frame.depth(), depth),
         }
-        let mut fp_is_set = frame.frame_pointer.is_some();
-        for Group { registers, pushes, .. } in frame.groups.iter().rev() {
-            self.program.emit(Op::Pop { registers: registers.clone(), bytes: *pushes });
+        let (mut fp_is_set, mut exit) = (frame.frame_pointer.is_some(), Some(exit));
+        for Group { registers, pushes, depth: group_depth } in frame.groups.iter().rev() {
+            let mut popped = registers.clone();
+            if let Some(link) = popped
+                .last_mut()
+                .filter(|last| convention.arch == Arch::Arm && Some(**last) == convention.link)
+                && exit.take_if(|exit| matches!(exit, Op::Return)).is_some()
+            {
+                *link = ARM_PC;
+            }
+            self.program.emit(Op::Pop { registers: popped, bytes: *pushes, offset: depth - group_depth });
             depth -= pushes;
             fp_is_set &= !registers.contains(&convention.fp);
             if !fp_is_set {
@@ -143,7 +166,11 @@ impl FrameCode<'_> {
                 self.row(Cfi::Restore(dwarf(*reg)));
             }
         }
-        self.program.emit(exit);
+        if frame.signs {
+            self.program.emit(Op::Authenticate);
+            self.row(Cfi::NegateRaState);
+        }
+        exit.into_iter().for_each(|exit| self.program.emit(exit));
         self.row(Cfi::RestoreState);
     }
 }

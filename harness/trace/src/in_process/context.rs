@@ -1,26 +1,54 @@
 //! The host's signal context, by DWARF register numbers.
 
-use framecheck_recording::Registers;
-use libc::{
-    REG_EFL, REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15, REG_RAX, REG_RBP, REG_RBX,
-    REG_RCX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP, ucontext_t,
-};
+use framecheck_recording::{Arch, Registers};
+use libc::{mcontext_t, ucontext_t};
 
-const GENERAL: [i32; 16] = [
-    REG_RAX, REG_RDX, REG_RCX, REG_RBX, REG_RSI, REG_RDI, REG_RBP, REG_RSP, REG_R8, REG_R9, REG_R10, REG_R11,
-    REG_R12, REG_R13, REG_R14, REG_R15,
-];
+cfg_select! {
+    target_arch = "x86_64" => {
+        type Word = i64;
 
-pub(super) fn read(context: &ucontext_t) -> Registers {
-    let value = |index: i32| context.uc_mcontext.gregs[index as usize].cast_unsigned();
-    let mut registers = Registers { pc: value(REG_RIP), status: value(REG_EFL), ..Registers::default() };
-    registers.general[..GENERAL.len()].copy_from_slice(&GENERAL.map(value));
+        /// The pc, the status, then the general registers.
+        fn fields(m: &mut mcontext_t) -> impl Iterator<Item = &mut Word> {
+            let [r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rip, flags, ..] = &mut m.gregs;
+            [rip, flags, rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, r12, r13, r14, r15].into_iter()
+        }
+    }
+    target_arch = "aarch64" => {
+        type Word = u64;
+
+        fn fields(m: &mut mcontext_t) -> impl Iterator<Item = &mut Word> {
+            [&mut m.pc, &mut m.pstate].into_iter().chain(&mut m.regs).chain([&mut m.sp])
+        }
+    }
+    target_arch = "arm" => {
+        type Word = u32;
+
+        fn fields(m: &mut mcontext_t) -> impl Iterator<Item = &mut Word> {
+            let low = [&mut m.arm_r0, &mut m.arm_r1, &mut m.arm_r2, &mut m.arm_r3, &mut m.arm_r4, &mut m.arm_r5];
+            let high = [&mut m.arm_r6, &mut m.arm_r7, &mut m.arm_r8, &mut m.arm_r9, &mut m.arm_r10, &mut m.arm_fp];
+            let special = [&mut m.arm_ip, &mut m.arm_sp, &mut m.arm_lr];
+            [&mut m.arm_pc, &mut m.arm_cpsr].into_iter().chain(low).chain(high).chain(special)
+        }
+    }
+}
+
+pub(super) fn read(context: &mut ucontext_t) -> Registers {
+    let mut registers = Registers::default();
+    let values = [&mut registers.pc, &mut registers.status].into_iter().chain(&mut registers.general);
+    for (value, field) in values.zip(fields(&mut context.uc_mcontext)) {
+        *value = i128::from(*field) as u64;
+    }
     registers
 }
 
-/// Sets the pc and the general registers.
+/// Sets the pc and the general registers. On arm the Thumb bit is set too, since
+/// the pc means nothing without it.
 pub(super) fn write(context: &mut ucontext_t, registers: &Registers) {
-    for (index, value) in GENERAL.into_iter().zip(registers.general).chain([(REG_RIP, registers.pc)]) {
-        context.uc_mcontext.gregs[index as usize] = value.cast_signed();
+    let thumb_bit = Arch::HOST.thumb_bit();
+    let status = read(context).status & !thumb_bit | registers.status & thumb_bit;
+    for (field, value) in
+        fields(&mut context.uc_mcontext).zip([registers.pc, status].into_iter().chain(registers.general))
+    {
+        *field = i128::from(value) as Word;
     }
 }

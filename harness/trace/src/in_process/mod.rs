@@ -1,25 +1,25 @@
-//! Steps an image in a forked worker, with a real signal at each instruction.
-//!
-//! The worker only reports: registers, and the memory that changed. This side
-//! keeps a copy of the memory, so an unwinder cannot harm the run and never sees
-//! the traps.
+//! Runs an image in a forked copy of this process.
 
+mod child;
 mod context;
+mod sampler;
+mod stepper;
 mod wire;
-mod worker;
 
 use std::io::{BufReader, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use framecheck_recording::{Image, Memory, Segment};
+use framecheck_recording::{Frame, Image, Memory, Registers, Segment};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
+use self::child::Handler;
+pub use self::sampler::{Sample, Walker, sample_image};
+pub(crate) use self::stepper::run;
 use self::wire::Message;
 use crate::error::Doing;
-use crate::image::Sink;
 use crate::{Error, poison};
 
 /// A worker that is silent for this long is stuck.
@@ -53,37 +53,44 @@ impl Memory for Mirror<'_> {
     }
 }
 
-/// Ends the worker when dropped.
-struct Child(Pid);
+/// The parent's end of a child. Dropping it ends the child.
+struct Worker {
+    pid: Pid,
+    reports: BufReader<UnixStream>,
+}
 
-impl Drop for Child {
-    fn drop(&mut self) {
-        // It may have exited already, but stays ours until it is waited for.
-        let _ = kill(self.0, Signal::SIGKILL);
-        let _ = waitpid(self.0, None);
+impl Worker {
+    fn start(image: &Image, handler: &mut Handler<'_>) -> Result<Self, Error> {
+        let (ours, theirs) = UnixStream::pair().doing("make a socket for the worker")?;
+        ours.set_read_timeout(Some(PATIENCE)).doing("set the worker's time limit")?;
+        let pid = child::fork(image, theirs, &mut |child, signal, context| handler(child, signal, context))?;
+        Ok(Self { pid, reports: BufReader::with_capacity(wire::BUFFER, ours) })
+    }
+
+    /// The registers of the next stop, with `mirror` brought up to date.
+    fn next_stop(&mut self, mirror: &mut Mirror<'_>) -> Result<Registers, Error> {
+        match wire::receive(&mut self.reports, mirror) {
+            Ok(Message::Stop(registers)) => Ok(registers),
+            Ok(Message::Fault { signal, pc }) => {
+                Err(Error::Astray(format!("raised signal {signal} at {pc:#x}")))
+            }
+            Ok(Message::SetUpFailed(errno)) => Err(Error::System("set up the worker", errno.into())),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                Err(Error::Astray("is stuck in one instruction".into()))
+            }
+            Err(error) => Err(Error::System("hear from the worker", error)),
+        }
+    }
+
+    fn next_frames(&mut self) -> Result<Vec<Frame>, Error> {
+        wire::receive_frames(&mut self.reports).doing("hear from the worker")
     }
 }
 
-pub(crate) fn run(image: &Image, sink: &mut Sink<'_>) -> Result<(), Error> {
-    let mut mirror = Mirror::new(image);
-    let (ours, theirs) = UnixStream::pair().doing("make a socket for the worker")?;
-    ours.set_read_timeout(Some(PATIENCE)).doing("set the worker's time limit")?;
-    let _child = Child(worker::fork(image, &mut mirror, theirs)?);
-    let mut reports = BufReader::with_capacity(wire::BUFFER, ours);
-    loop {
-        match wire::receive(&mut reports, &mut mirror) {
-            Ok(Message::Stop(registers)) if sink(&registers, &mirror)? => {}
-            Ok(Message::Stop(_)) => return Ok(()),
-            Ok(Message::Fault { signal, pc }) => {
-                return Err(Error::Astray(format!("raised signal {signal} at {pc:#x}")));
-            }
-            Ok(Message::SetUpFailed(errno)) => {
-                return Err(Error::System("map the image in the worker", errno.into()));
-            }
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                return Err(Error::Astray("is stuck in one instruction".into()));
-            }
-            Err(error) => return Err(Error::System("hear from the worker", error)),
-        }
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // It may have exited already, but stays ours until it is waited for.
+        let _ = kill(self.pid, Signal::SIGKILL);
+        let _ = waitpid(self.pid, None);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use framecheck_recording::{Arch, Registers};
+use framecheck_recording::{Arch, Frame, Registers};
 use nix::errno::Errno;
 
 use super::Mirror;
@@ -47,6 +47,17 @@ pub(super) fn send(out: &mut impl Write, message: &Message) -> io::Result<()> {
         Message::Fault { signal, pc } => put(out, &[FAULT, *signal as u64, *pc]),
         Message::SetUpFailed(errno) => put(out, &[SET_UP_FAILED, *errno as u64]),
     }
+}
+
+/// Sends a sample's frames, after its stop and without delay.
+pub(super) fn send_frames(out: &mut impl Write, frames: &[Frame]) -> io::Result<()> {
+    put(out, &[frames.len() as u64])?;
+    frames.iter().try_for_each(|frame| put(out, &[frame.pc, frame.sp]))?;
+    out.flush()
+}
+
+pub(super) fn receive_frames(input: &mut impl Read) -> io::Result<Vec<Frame>> {
+    (0..get(input)?).map(|_| Ok(Frame { pc: get(input)?, sp: get(input)? })).collect()
 }
 
 /// Applies changes to `mirror` up to the next message.

@@ -3,7 +3,6 @@
 //! Every thread and descendant is traced, so that none outlives us. Only the
 //! current one is ever held; the others get their signals and run on.
 
-mod procfs;
 mod requests;
 
 use std::collections::HashMap;
@@ -20,9 +19,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use self::requests::Status;
-use crate::debugger::{Debugger, Event, Mapping, entry_in};
+use crate::debugger::{Debugger, Event, Leap, Mapping, entry_in};
 use crate::error::Doing;
-use crate::{Ending, Error};
+use crate::{Ending, Error, procfs};
 
 /// How long before the end of a wait CPU time starts to count.
 const BUSY_WINDOW: Duration = Duration::from_millis(300);
@@ -39,6 +38,8 @@ pub(crate) struct Ptrace {
     traps: HashMap<u64, Vec<u8>>,
     /// The traps that are being waited for.
     wanted: Vec<u64>,
+    /// Other threads that have met them during a leap.
+    held: Vec<Pid>,
 }
 
 impl Ptrace {
@@ -59,6 +60,7 @@ impl Ptrace {
             tasks: HashMap::from([(leader, 0)]),
             traps: HashMap::new(),
             wanted: Vec::new(),
+            held: Vec::new(),
         };
         let follow = Options::PTRACE_O_TRACECLONE
             | Options::PTRACE_O_TRACEFORK
@@ -147,6 +149,25 @@ impl Ptrace {
         Ok(None)
     }
 
+    fn set_traps(&mut self, addresses: &[u64]) -> Result<(), Error> {
+        let trap = Arch::HOST.trap(false);
+        for &address in addresses {
+            let mut original = trap.to_vec();
+            self.memory.read_exact_at(&mut original, address).doing("read the code at a breakpoint")?;
+            self.traps.insert(address, original);
+            self.write(address, trap)?;
+        }
+        self.wanted = addresses.to_vec();
+        Ok(())
+    }
+
+    fn remove_traps(&mut self) -> Result<(), Error> {
+        for address in std::mem::take(&mut self.wanted) {
+            self.write(address, &self.traps[&address].clone())?;
+        }
+        self.held.drain(..).try_for_each(|task| requests::resume(task, false, 0)).doing("resume a thread")
+    }
+
     /// Waits until the current thread stops for a signal or ends.
     fn await_current(&mut self, stepping: bool) -> Result<Event, Error> {
         loop {
@@ -157,7 +178,14 @@ impl Ptrace {
                 {
                     return Ok(Event::Ended(Ending::Replaced));
                 }
-                _ if task != self.current => drop(self.pass_on(task, &status)?),
+                _ if task != self.current => {
+                    // The trap is for the current thread. Another that meets it waits.
+                    if self.pass_on(task, &status)? {
+                        self.held.push(task);
+                        let trap = Arch::HOST.trap(false);
+                        self.wanted.clone().into_iter().try_for_each(|address| self.write(address, trap))?;
+                    }
+                }
                 Status::Ended(ending) => return Ok(Event::Ended(ending)),
                 Status::Event(_) => requests::resume(task, stepping, 0).doing("resume the thread")?,
                 Status::Signal(signal) => return Ok(Event::Signal(signal)),
@@ -225,11 +253,17 @@ impl Debugger for Ptrace {
         self.memory.write_all_at(bytes, address).doing("write to the program")
     }
 
-    fn step(&mut self, signal: Option<i32>) -> Result<Event, Error> {
-        requests::resume(self.current, true, signal.unwrap_or(0)).doing("step the thread")?;
+    fn step(&mut self, signal: Option<i32>, leap: Option<&Leap>) -> Result<Event, Error> {
+        let exclusive = leap.filter(|leap| leap.is_exclusive && signal.is_none());
+        self.set_traps(exclusive.map_or(&[], |leap| &leap.exits))?;
+        requests::resume(self.current, exclusive.is_none(), signal.unwrap_or(0)).doing("step the thread")?;
+        let event = self.await_current(exclusive.is_none())?;
+        if !matches!(event, Event::Ended(_)) {
+            self.remove_traps()?;
+        }
         // The program's own traps come from `kill` (a code below 1) or `int3`.
         let is_step = |info: libc::siginfo_t| info.si_code > 0 && info.si_code != libc::SI_KERNEL;
-        Ok(match self.await_current(true)? {
+        Ok(match event {
             Event::Signal(libc::SIGTRAP) if ptrace::getsiginfo(self.current).is_ok_and(is_step) => {
                 Event::Stepped
             }
@@ -238,18 +272,11 @@ impl Debugger for Ptrace {
     }
 
     fn run_to(&mut self, addresses: &[u64]) -> Result<Option<Ending>, Error> {
-        let trap = Arch::HOST.trap();
-        for &address in addresses {
-            let mut original = trap.to_vec();
-            self.memory.read_exact_at(&mut original, address).doing("read the code at a breakpoint")?;
-            self.traps.insert(address, original);
-            self.write(address, trap)?;
-        }
-        self.wanted = addresses.to_vec();
+        self.set_traps(addresses)?;
         requests::resume(self.current, false, 0).doing("resume the program")?;
         let ending = self.run(None)?;
-        for address in std::mem::take(&mut self.wanted).into_iter().filter(|_| ending.is_none()) {
-            self.write(address, &self.traps[&address].clone())?;
+        if ending.is_none() {
+            self.remove_traps()?;
         }
         Ok(ending)
     }

@@ -91,9 +91,17 @@ fn transfer(task: Pid, words: &mut Words, write: bool) -> io::Result<usize> {
 /// Where the register set has the pc, the status and each general register, and
 /// how long it is.
 fn layout() -> (usize, usize, impl Iterator<Item = usize>, usize) {
-    match Arch::HOST {
-        Arch::X86_64 => (16, 18, [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0].into_iter(), 27),
-    }
+    let (pc, status, order, length): (_, _, &[usize], _) = match Arch::HOST {
+        Arch::X86_64 => (16, 18, &[10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0], 27),
+        Arch::Aarch64 => (32, 33, &[], 34),
+        Arch::Arm => (15, 16, &[], 18),
+    };
+    (
+        pc,
+        status,
+        (0..Arch::HOST.registers()).map(|number| order.get(number).copied().unwrap_or(number)),
+        length,
+    )
 }
 
 pub(super) fn registers(task: Pid) -> io::Result<Registers> {

@@ -5,7 +5,7 @@
 //! `longjmp`, throws and stack switches need no list of function names.
 
 mod damage;
-mod signal;
+pub(crate) mod signal;
 mod stack;
 
 use std::collections::{HashMap, VecDeque};
@@ -66,7 +66,7 @@ struct Step {
 /// Follows one thread.
 pub(crate) struct Truth {
     arch: Arch,
-    decoder: Decoder,
+    pub decoder: Decoder,
     stack: Stack,
     eras: Vec<Era>,
     /// The latest stops since a frame came or went, oldest first.
@@ -134,12 +134,14 @@ impl Truth {
             Step { registers: *stop.registers, frame: stop.frame(), decoded: self.decoder.decode(&stop) };
         let mut handover = None;
         if let Some(&Step { frame: before, decoded, .. }) = self.recent.back() {
+            let is_conditional = decoded.is_conditional;
             let next = before.pc + u64::from(decoded.length);
             let went_on = step.frame.pc == next || step.frame == before;
-            if let Some(interrupted) = signalled.then(|| signal::interrupted_frame(&stop, before)).flatten() {
-                self.change(self.stack.with(interrupted, true));
-                self.enter(&stop);
-            } else if decoded.kind == Kind::Call && self.has_called(before, next, &step) {
+            if let Some([interrupted, caller]) =
+                signalled.then(|| signal::frames_beneath_handler(&stop, before)).flatten()
+            {
+                self.change(self.stack.with(interrupted, true).with(caller, false));
+            } else if decoded.kind == Kind::Call && self.has_called(before, next, is_conditional, &step) {
                 self.change(self.stack.with(Frame { pc: next, sp: before.sp }, false));
                 self.damage.called(&stop, &self.stack);
             } else if went_on {
@@ -162,9 +164,13 @@ impl Truth {
     }
 
     /// A call may be skipped by its condition, or serve only to read the pc.
-    fn has_called(&self, before: Frame, next: u64, now: &Step) -> bool {
+    fn has_called(&self, before: Frame, next: u64, is_conditional: bool, now: &Step) -> bool {
         let linked = match self.arch.link() {
-            Some(_) => now.frame.pc != next && now.frame != before,
+            Some(link) => {
+                now.frame != before
+                    && self.arch.strip(now.registers.general[link]) == next
+                    && (now.frame.pc != next || !is_conditional)
+            }
             None => now.frame.sp < before.sp,
         };
         linked && (now.frame.pc != next || now.decoded.kind != Kind::TakesReturnAddress)

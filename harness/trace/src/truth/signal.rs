@@ -1,25 +1,44 @@
-//! Recognises the first instruction of a signal handler.
+//! Reads the frames that the kernel builds for signal handlers.
 
 use framecheck_recording::{Arch, Frame, Stop};
 
-/// Offsets from a handler's first stack pointer to the saved sp and pc, for each
-/// form of the kernel's signal frame (`arch/*/kernel/signal*.c`, Linux 6.1).
-fn saved_sp_and_pc(arch: Arch) -> &'static [(u64, u64)] {
-    match arch {
-        Arch::X86_64 => &[(168, 176)],
-    }
+/// QEMU runs a handler's first instruction before it stops. That may have lowered
+/// the stack pointer by up to this much.
+const FIRST_PUSH: u64 = 4096;
+
+/// The frames saved in each form of signal frame that could start at `start`
+/// (`arch/*/kernel/signal*.c`, Linux 6.1).
+fn saved_frames(stop: &Stop<'_>, start: u64) -> impl Iterator<Item = Frame> {
+    let arch = stop.process.arch;
+    let sp_and_pc: &[(u64, u64)] = match arch {
+        Arch::X86_64 => &[(160, 168)],
+        Arch::Aarch64 => &[(560, 568)],
+        Arch::Arm => &[(84, 92), (212, 220)],
+    };
+    let word = move |offset| stop.memory.word(arch, start.checked_add(offset)?);
+    sp_and_pc.iter().filter_map(move |&(sp, pc)| Some(Frame { pc: word(pc)?, sp: word(sp)? }))
 }
 
-/// The frame that the kernel interrupted, if `stop` is the start of a handler
-/// for a signal that arrived at `before`.
+/// If `stop` is the start of a handler for a signal that arrived at `before`: the
+/// frame that was interrupted, and the handler's caller.
 ///
-/// Its pc is the kernel's, which is earlier than ours if a system call is to be
-/// restarted.
-pub(super) fn interrupted_frame(stop: &Stop<'_>, before: Frame) -> Option<Frame> {
+/// The first's pc is the kernel's, which is earlier than ours if a system call
+/// is to be restarted.
+pub(super) fn frames_beneath_handler(stop: &Stop<'_>, before: Frame) -> Option<[Frame; 2]> {
     let (arch, sp) = (stop.process.arch, stop.frame().sp);
-    let word = |offset| stop.memory.word(arch, sp.checked_add(offset)?);
-    saved_sp_and_pc(arch).iter().find_map(|&(saved_sp, saved_pc)| {
-        let frame = Frame { pc: word(saved_pc)?, sp: word(saved_sp)? };
-        (sp != before.sp && frame.sp == before.sp && frame.pc.abs_diff(before.pc) <= 4).then_some(frame)
+    let (pc, starts) = match arch.link() {
+        Some(link) => (stop.registers.general[link], sp..=sp.checked_add(FIRST_PUSH)?),
+        None => (stop.memory.word(arch, sp)?, sp + 8..=sp + 8),
+    };
+    let is_ours = |saved: &Frame| saved.sp == before.sp && saved.pc.abs_diff(before.pc) <= 4;
+    // On arm, a real-time frame would also pass for a plain one higher up.
+    let mut starts = starts.step_by(arch.word()).take_while(|start| *start != before.sp);
+    starts.find_map(|start| {
+        Some([saved_frames(stop, start).find(is_ours)?, Frame { pc: arch.strip(pc), sp: start }])
     })
+}
+
+/// Where a `sigreturn` at `stop` may go.
+pub(crate) fn return_targets(stop: &Stop<'_>) -> impl Iterator<Item = u64> {
+    saved_frames(stop, stop.frame().sp).map(|frame| frame.pc)
 }

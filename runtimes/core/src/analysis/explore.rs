@@ -27,6 +27,7 @@ impl Analysis<'_> {
     ) -> Result<(), Exhausted> {
         self.workspace.blocks.clear();
         self.workspace.loads.clear();
+        self.literals.clear();
         self.budget = self.effort;
         for start in starts {
             self.workspace.blocks.arrive(
@@ -66,11 +67,14 @@ impl Analysis<'_> {
             }
             self.budget = self.budget.checked_sub(1).ok_or(Exhausted)?;
             let Some(instruction) = self.fetch(code, at) else { return Ok(()) };
-            if !self.run_instruction(quest, at, &instruction, &mut state)? {
+            let Some(next) = self.run_conditionally(quest, at, &instruction, &mut state)? else {
+                return Ok(());
+            };
+            after_call = instruction.flow == Flow::Call || (after_call && instruction.ops.is_empty());
+            at = next;
+            if self.literals.contains(&at.address) {
                 return Ok(());
             }
-            after_call = instruction.flow == Flow::Call || (after_call && instruction.ops.is_empty());
-            at = instruction.next;
             if !code.extent.contains(&at.address) {
                 return Ok(());
             }
@@ -83,59 +87,105 @@ impl Analysis<'_> {
     }
 
     fn fetch(&mut self, code: &Code, at: Place) -> Option<Instruction> {
-        match lift(self.home.abi.arch, self.target.memory, at, &code.extent) {
-            Ok(instruction) => {
-                self.footprint.insert(at.address.0..instruction.next.address.0);
-                Some(instruction)
-            }
-            Err(error) => {
-                self.unreadable = Some(error);
-                None
+        let lifted = lift(self.home.abi.arch, self.target.memory, at, &code.extent);
+        let mut instruction = lifted.inspect_err(|error| self.unreadable = Some(*error)).ok()?;
+        self.footprint.insert(at.address.0..instruction.next.address.0);
+        for op in &mut instruction.ops {
+            if let Op::Literal { to, address } = *op
+                && let Ok(value) = self.target.memory.unsigned(address, 4)
+            {
+                *op = Op::Constant { to, value: value as i32 };
+                self.footprint.insert(address.0..address.0 + 4);
+                if !self.literals.contains(&address) {
+                    let _ = self.literals.try_push(address);
+                }
             }
         }
+        Some(instruction)
     }
 
-    /// Returns whether the path goes on at the next instruction.
-    fn run_instruction(
+    /// Runs an instruction that arm's flags may skip, and returns where this
+    /// path goes on.
+    fn run_conditionally(
         &mut self,
         quest: Quest,
         at: Place,
         instruction: &Instruction,
         state: &mut State,
-    ) -> Result<bool, Exhausted> {
-        for op in &instruction.ops {
+    ) -> Result<Option<Place>, Exhausted> {
+        let (mut next, mut flow) = (instruction.next, instruction.flow);
+        let possible = !at.mode.impossible_flags;
+        match (instruction.condition, flow) {
+            (None, _) => {}
+            (Some(holds), _) if possible & holds == 0 => return Ok(Some(next)),
+            (Some(holds), Flow::Branch { target, .. }) if possible & !holds == 0 => flow = Flow::Jump(target),
+            (Some(holds), _) if possible & !holds == 0 => {}
+            (Some(_), Flow::Branch { .. }) => {}
+            // The two outcomes have different frames. Each keeps what it has
+            // learned of the flags, so that the rest of an epilogue agrees.
+            (Some(holds), _) if flow != Flow::Next || instruction.writes(state.abi().sp) => {
+                let mut skipped = next;
+                skipped.mode.impossible_flags |= holds;
+                self.workspace.blocks.arrive(skipped, Role::Join, state)?;
+                next.mode.impossible_flags |= !holds;
+            }
+            (Some(_), _) => {
+                let skipped = state.clone();
+                let next = self.run_instruction(quest, at, (&instruction.ops, flow), next, state)?;
+                state.join(&skipped);
+                return Ok(next);
+            }
+        }
+        self.run_instruction(quest, at, (&instruction.ops, flow), next, state)
+    }
+
+    fn run_instruction(
+        &mut self,
+        quest: Quest,
+        at: Place,
+        (ops, flow): (&[Op], Flow),
+        mut next: Place,
+        state: &mut State,
+    ) -> Result<Option<Place>, Exhausted> {
+        for op in ops {
             state.execute(*op, &mut self.workspace.loads);
         }
-        match instruction.flow {
-            Flow::Next => return Ok(true),
+        if flow == Flow::Call || ops.iter().any(|op| matches!(op, Op::Flags { .. })) {
+            next.mode.impossible_flags = 0;
+        }
+        match flow {
+            Flow::Next => return Ok(Some(next)),
             Flow::Branch { target, if_equal: Some(true) } => {
                 let mut taken = state.clone();
                 taken.assume_equal();
                 self.jump(quest, target, &taken)?;
-                return Ok(true);
+                return Ok(Some(next));
             }
             Flow::Branch { target, if_equal } => {
                 self.jump(quest, target, state)?;
                 if if_equal.is_some() {
                     state.assume_equal();
                 }
-                return Ok(true);
+                return Ok(Some(next));
             }
-            Flow::Call => return self.call(quest, instruction.next, state),
+            Flow::Call => return Ok(self.call(quest, next, state)?.then_some(next)),
             Flow::Jump(target) => self.jump(quest, target, state)?,
-            Flow::Return(_) | Flow::JumpThrough(_) if matches!(quest, Quest::Reach(_)) => {}
+            _ if matches!(quest, Quest::Reach(_)) => {}
             Flow::Return(from) => {
                 state.execute(Op::Set { to: TEMPORARY, from, offset: 0 }, &mut self.workspace.loads);
                 self.workspace.blocks.arrive(at, Role::Return, state)?;
             }
             Flow::JumpThrough(slot) => {
-                if let Some(address) = self.slot_target(slot) {
-                    self.jump(quest, Place { address, ..at }, state)?;
+                if let Some(target) = self.slot_target(slot) {
+                    self.jump(quest, target, state)?;
                 }
             }
-            Flow::Stop => {}
+            Flow::JumpIndirect if state.has_popped_link(&self.workspace.loads) => {
+                self.workspace.blocks.arrive(at, Role::TailCall, state)?
+            }
+            Flow::JumpIndirect | Flow::Stop => {}
         }
-        Ok(false)
+        Ok(None)
     }
 
     fn call(&mut self, quest: Quest, next: Place, state: &mut State) -> Result<bool, Exhausted> {
@@ -168,9 +218,12 @@ impl Analysis<'_> {
     /// Where a jump through a linkage slot goes, if that is the start of some
     /// code or a lazy-binding path in this code. A slot that holds anything
     /// else may hold a return address.
-    fn slot_target(&self, slot: Address) -> Option<Address> {
-        let target = Address(self.target.memory.word(self.home.abi.arch, slot).ok()?);
+    fn slot_target(&self, slot: Address) -> Option<Place> {
+        let abi = self.home.abi;
+        let Pc { address: target, mode, .. } =
+            abi.return_address(self.target.memory.word(abi.arch, slot).ok()?);
         let code = self.code_at(target)?;
-        (code.extent.start == target || code.extent == self.home.extent).then_some(target)
+        (code.extent.start == target || code.extent == self.home.extent)
+            .then_some(Place { address: target, mode })
     }
 }

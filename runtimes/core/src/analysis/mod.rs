@@ -11,6 +11,8 @@ mod layouts;
 mod state;
 mod value;
 
+use arrayvec::ArrayVec;
+
 use self::blocks::{Block, Blocks, Role};
 use self::explore::Quest;
 use self::state::State;
@@ -18,7 +20,7 @@ use self::value::{Loads, Value};
 use crate::lift::TEMPORARY;
 use crate::runtime::{Owned, Target};
 use crate::spans::Spans;
-use crate::{Base, Code, Error, Layout, Memory, Pc, PcKind, Rule, Source};
+use crate::{Address, Base, Code, Error, Layout, Memory, Pc, PcKind, Rule, Source};
 
 /// The addresses of the code that an analysis has read.
 pub(crate) type Footprint = Spans<u64, 4>;
@@ -51,6 +53,9 @@ pub(crate) struct Analysis<'a> {
     /// The most instructions that one exploration may run, and how many are left.
     pub effort: u32,
     budget: u32,
+    /// Some of the constants that lie among the code. They may follow a call
+    /// that never returns.
+    literals: ArrayVec<Address, 32>,
     footprint: Footprint,
     unreadable: Option<Error>,
 }
@@ -67,6 +72,7 @@ impl<'a> Analysis<'a> {
             workspace,
             effort: 100_000,
             budget: 0,
+            literals: ArrayVec::new(),
             footprint: Footprint::default(),
             unreadable: None,
         }
@@ -120,7 +126,9 @@ impl<'a> Analysis<'a> {
     fn state_at(&mut self, pc: Pc) -> Option<&State> {
         let entries = self.home.entries.into_iter().flatten();
         self.explore(Quest::Reach(pc), entries, &State::at_entry(self.home.abi)).ok()?;
-        self.workspace.blocks.ends().next().map(|goal| &goal.state)
+        let fits_flags =
+            |goal: &&Block| goal.place.mode.impossible_flags | pc.mode.impossible_flags != u16::MAX;
+        self.workspace.blocks.ends().find(fits_flags).map(|goal| &goal.state)
     }
 }
 

@@ -172,7 +172,13 @@ impl State {
                 self.store(sum(base, offset), self.abi.word.into(), self.get(from))
             }
             Op::Overwrite { base, offset, size } => self.store(sum(base, offset), size, None),
-            Op::Clobber(registers) => registers.iter().for_each(|reg| self.set(reg, None)),
+            Op::Insert { to, shift, half } => {
+                let insert = |old: i32| old & !(0xffff << shift) | i32::from(half) << shift;
+                self.set(to, self.get(to).and_then(Value::as_constant).map(insert).map(Value::constant));
+            }
+            // Whoever can read the code turns a literal into a constant first.
+            Op::Clobber(to) | Op::Literal { to, .. } => self.set(to, None),
+            Op::ClobberAll(registers) => registers.iter().for_each(|reg| self.set(reg, None)),
             Op::Flags { sp_against } => self.sp_against = sp_against,
         }
     }
@@ -186,6 +192,13 @@ impl State {
         if let Some(sp) = self.sp() {
             self.release_below(sp);
         }
+    }
+
+    /// Whether the link register has been reloaded from a slot that has since
+    /// been released. Only an epilogue does that.
+    pub fn has_popped_link(&self, loads: &Loads) -> bool {
+        let distance = || loads.address(self.get(self.abi.link?)?.symbol)?.minus(self.sp()?);
+        distance().is_some_and(|distance| distance < 0)
     }
 
     /// Learns that the last comparison found equality. This is what recovers

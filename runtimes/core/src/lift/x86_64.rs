@@ -43,12 +43,12 @@ fn control(decoded: &Decoded, is_last: bool, out: &mut Instruction) -> Option<()
         }
         Opcode::JMP => match decoded.operand(0) {
             Operand::Disp { base, disp } if base == RegSpec::rip() => Flow::JumpThrough(relative(disp)),
-            _ => target().map_or(Flow::Stop, Flow::Jump),
+            _ => target().map_or(Flow::JumpIndirect, Flow::Jump),
         },
         Opcode::JZ => branch(Some(true))?,
         Opcode::JNZ => branch(Some(false))?,
         Opcode::LOOP | Opcode::LOOPZ | Opcode::LOOPNZ | Opcode::JRCXZ | Opcode::JECXZ | Opcode::XBEGIN => {
-            out.push(Op::Clobber(RegSet::of(&[0, 2])));
+            out.push(Op::ClobberAll(RegSet::of(&[0, 2])));
             branch(None)?
         }
         opcode if opcode.is_jcc() => branch(None)?,
@@ -71,7 +71,7 @@ fn data(decoded: &Decoded, out: &mut Instruction) -> Option<()> {
         Opcode::PUSH | Opcode::POP | Opcode::PUSHF | Opcode::POPF | Opcode::LEAVE
             if decoded.prefixes.operand_size() =>
         {
-            out.push(Op::Clobber(RegSet(u32::MAX)));
+            out.push(Op::ClobberAll(RegSet(u32::MAX)));
         }
         Opcode::PUSH | Opcode::PUSHF => match place(0) {
             Some((base, offset)) => {
@@ -160,7 +160,7 @@ fn opaque(decoded: &Decoded, out: &mut Instruction) {
             written.0 |= implicit_results(decoded.opcode()).0;
         }
     }
-    out.push(Op::Clobber(written));
+    out.push(Op::ClobberAll(written));
     if decoded.opcode() != Opcode::MOV {
         out.push(Op::Flags { sp_against: None });
     }

@@ -19,6 +19,7 @@ pub(crate) fn mappings(task: Pid) -> io::Result<Vec<Mapping>> {
     let maps = parse::<MemoryMaps>(task, "maps")?.into_iter().map(|map| Mapping {
         range: map.address.0..map.address.1,
         executable: map.perms.contains(MMPermissions::EXECUTE),
+        writable: map.perms.contains(MMPermissions::WRITE),
         backing: match map.pathname {
             MMapPath::Path(path) => Backing::File { path, inode: map.inode, offset: map.offset },
             MMapPath::Vdso => Backing::Vdso,
@@ -28,21 +29,21 @@ pub(crate) fn mappings(task: Pid) -> io::Result<Vec<Mapping>> {
     Ok(maps.collect())
 }
 
-pub(super) fn memory(task: Pid) -> io::Result<File> {
+pub(crate) fn memory(task: Pid) -> io::Result<File> {
     File::options().read(true).write(true).open(format!("/proc/{task}/mem"))
 }
 
 /// Clock ticks of CPU time.
-pub(super) fn cpu_time(task: Pid) -> u64 {
+pub(crate) fn cpu_time(task: Pid) -> u64 {
     parse::<Stat>(task, "stat").map_or(0, |stat| stat.utime + stat.stime)
 }
 
 /// The first stack pointer of a process, if `task` is its first thread.
-pub(super) fn leader_origin(task: Pid) -> Option<u64> {
+pub(crate) fn leader_origin(task: Pid) -> Option<u64> {
     let is_leader = parse::<Status>(task, "status").ok()?.tgid == task.as_raw();
     is_leader.then_some(parse::<Stat>(task, "stat").ok()?.startstack)
 }
 
-pub(super) fn auxiliary_vector(task: Pid) -> io::Result<Vec<u8>> {
+pub(crate) fn auxiliary_vector(task: Pid) -> io::Result<Vec<u8>> {
     fs::read(format!("/proc/{task}/auxv"))
 }

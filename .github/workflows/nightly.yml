@@ -1,0 +1,48 @@
+# Every architecture by every runtime, both ARM targets through cross, and real arm64
+# hardware. ci/nightly runs the same jobs locally.
+name: Nightly
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  suite:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      # ci/nightly lists the same.
+      matrix:
+        arch: [x86_64, aarch64, arm]
+        runtime: [llvm]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly suite ${{ matrix.arch }} ${{ matrix.runtime }}
+
+  cross:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        arch: [aarch64, arm]
+    env:
+      # The images that users get; a failed pull must not fall back to a local one.
+      FRAMECHECK_CROSS_IMAGE: upstream
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly cross ${{ matrix.arch }}
+
+  native-arm64:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly native

@@ -1,0 +1,261 @@
+//! Controls a foreign program through the GDB stub of `qemu-user`.
+
+mod emulator;
+mod remote;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use framecheck_recording::{Arch, Memory, Registers};
+use nix::sys::signal::{Signal, kill};
+
+use self::emulator::Emulator;
+use self::remote::{Remote, refusal};
+use crate::debugger::{Backing, Debugger, Event, Leap, Mapping, entry_in};
+use crate::error::Doing;
+use crate::host::entry_offset;
+use crate::{Ending, Error};
+
+/// GDB's own numbers for two signals.
+const GDB_SIGINT: i32 = 2;
+const GDB_SIGTRAP: i32 = 5;
+/// The most bytes in one packet.
+const CHUNK: usize = 1024;
+
+/// What is known of memory that cannot change without a system call.
+#[derive(Default)]
+struct Constant {
+    ranges: Vec<Range<u64>>,
+    reads: HashMap<(u64, usize), Vec<u8>>,
+}
+
+pub(crate) struct GdbStub {
+    arch: Arch,
+    remote: RefCell<Remote>,
+    emulator: Emulator,
+    /// The current thread, as the stub names it.
+    thread: String,
+    first_thread: (String, u64),
+    /// QEMU's address of the guest's address 0.
+    base: u64,
+    is_guest: RefCell<HashMap<PathBuf, bool>>,
+    constant: RefCell<Constant>,
+}
+
+impl GdbStub {
+    /// Starts `program`, stopped before its first instruction.
+    pub fn start(arch: Arch, program: &Path, arguments: &[OsString]) -> Result<Self, Error> {
+        let (emulator, stream) = Emulator::start(arch, program, arguments)?;
+        let (thread, first_thread, is_guest, constant) = Default::default();
+        let mut this = Self {
+            arch,
+            remote: Remote::new(stream).into(),
+            emulator,
+            thread,
+            first_thread,
+            base: 0,
+            is_guest,
+            constant,
+        };
+        this.remote.get_mut().send("?").doing("greet QEMU")?;
+        this.await_stop()?;
+        this.first_thread = (this.thread.clone(), this.registers()?.general[arch.sp()]);
+        let guest = this.entry()?.wrapping_sub(entry_offset(program).doing("read the program")?);
+        this.base =
+            this.emulator.host_address_of(program).doing("find the program in QEMU")?.wrapping_sub(guest);
+        this.mappings()?;
+        Ok(this)
+    }
+
+    fn await_stop(&mut self) -> Result<Event, Error> {
+        let reply = self.remote.get_mut().receive().doing("hear from QEMU")?;
+        let text = String::from_utf8_lossy(&reply);
+        if let Some((_, rest)) = text.split_once("thread:") {
+            self.thread = rest.split(';').next().unwrap_or_default().into();
+        }
+        match (reply.first(), text.get(1..3).and_then(|digits| i32::from_str_radix(digits, 16).ok())) {
+            (Some(b'T' | b'S'), Some(GDB_SIGTRAP)) => Ok(Event::Stepped),
+            (Some(b'T' | b'S'), Some(signal)) => Ok(Event::Signal(signal)),
+            (Some(b'W'), Some(status)) => Ok(Event::Ended(Ending::Exited(status))),
+            (Some(b'X'), Some(signal)) => Ok(Event::Ended(Ending::Killed(signal))),
+            _ => Err(Error::System("follow the program", refusal("resume", &reply))),
+        }
+    }
+
+    /// `action` is `s` to step or `c` to continue.
+    fn resume(&mut self, action: char, signal: Option<i32>) -> Result<(), Error> {
+        let action =
+            signal.map_or(action.into(), |signal| format!("{}{signal:02x}", action.to_ascii_uppercase()));
+        self.remote.get_mut().send(&format!("vCont;{action}:{}", self.thread)).doing("resume QEMU")
+    }
+
+    /// Calls `run` with breakpoints at `addresses`. They leave memory alone.
+    fn with_breakpoints(
+        &mut self,
+        addresses: &[u64],
+        run: impl FnOnce(&mut Self) -> Result<Event, Error>,
+    ) -> Result<Event, Error> {
+        let each = |this: &mut Self, order| {
+            addresses
+                .iter()
+                .try_for_each(|address| this.remote.get_mut().order(&format!("{order}0,{address:x},4")))
+        };
+        each(self, 'Z').doing("set a breakpoint")?;
+        let event = run(self)?;
+        if !matches!(event, Event::Ended(_)) {
+            each(self, 'z').doing("remove a breakpoint")?;
+        }
+        Ok(event)
+    }
+
+    /// The register file as the stub has it: the general registers, the pc, and
+    /// last of all a 32-bit status.
+    fn register_file(&self) -> Result<Vec<u8>, Error> {
+        let file = self.remote.borrow_mut().ask_bytes("g").doing("read the registers")?;
+        if file.len() < (self.arch.registers() + 1) * self.arch.word() + 4 {
+            return Err(Error::System("read the registers", refusal("g", &file)));
+        }
+        Ok(file)
+    }
+
+    fn fetch(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        self.remote
+            .borrow_mut()
+            .ask_bytes(&format!("m{address:x},{length:x}"))
+            .ok()
+            .filter(|bytes| bytes.len() == length)
+    }
+}
+
+fn ending(event: Event) -> Option<Ending> {
+    if let Event::Ended(ending) = event { Some(ending) } else { None }
+}
+
+impl Memory for GdbStub {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        let Constant { ranges, reads } = &mut *self.constant.borrow_mut();
+        for (chunk, index) in buffer.chunks_mut(CHUNK).zip(0..) {
+            let key @ (start, length) = (address.checked_add(index * CHUNK as u64)?, chunk.len());
+            if let Some(known) = reads.get(&key) {
+                chunk.copy_from_slice(known);
+                continue;
+            }
+            chunk.copy_from_slice(&self.fetch(start, length)?);
+            if ranges.iter().any(|range| range.contains(&start) && range.end - start >= length as u64) {
+                reads.insert(key, chunk.to_vec());
+            }
+        }
+        Some(())
+    }
+}
+
+impl Debugger for GdbStub {
+    fn arch(&self) -> Arch {
+        self.arch
+    }
+
+    fn entry(&self) -> Result<u64, Error> {
+        let vector =
+            self.remote.borrow_mut().ask("qXfer:auxv:read::0,400").doing("read the auxiliary vector")?;
+        // The first byte says whether more would follow.
+        entry_in(self.arch, vector.get(1..).unwrap_or_default())
+    }
+
+    fn origin(&self) -> Option<u64> {
+        (self.thread == self.first_thread.0).then_some(self.first_thread.1)
+    }
+
+    fn mappings(&self) -> Result<Vec<Mapping>, Error> {
+        let mappings = self
+            .emulator
+            .mappings(self.arch, self.base, &mut self.is_guest.borrow_mut())
+            .doing("list QEMU's mappings")?;
+        let constant =
+            mappings.iter().filter(|mapping| !mapping.writable && mapping.backing != Backing::Anonymous);
+        self.constant.replace(Constant {
+            ranges: constant.map(|mapping| mapping.range.clone()).collect(),
+            reads: HashMap::new(),
+        });
+        Ok(mappings)
+    }
+
+    fn registers(&self) -> Result<Registers, Error> {
+        let file = self.register_file()?;
+        let number = |bytes: &[u8]| bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte));
+        let mut registers = Registers { status: number(&file[file.len() - 4..]), ..Registers::default() };
+        for (value, bytes) in registers.general[..self.arch.registers()]
+            .iter_mut()
+            .chain([&mut registers.pc])
+            .zip(file.chunks(self.arch.word()))
+        {
+            *value = number(bytes);
+        }
+        Ok(registers)
+    }
+
+    fn set_registers(&mut self, registers: &Registers) -> Result<(), Error> {
+        let (mut file, word) = (self.register_file()?, self.arch.word());
+        for (value, bytes) in registers.general[..self.arch.registers()]
+            .iter()
+            .chain([&registers.pc])
+            .zip(file.chunks_mut(word))
+        {
+            bytes.copy_from_slice(&value.to_le_bytes()[..word]);
+        }
+        self.remote.get_mut().order(&format!("G{}", hex::encode(file))).doing("set the registers")
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        let mut chunks = bytes.chunks(CHUNK).zip((address..).step_by(CHUNK));
+        chunks
+            .try_for_each(|(chunk, start)| {
+                self.remote.get_mut().order(&format!("M{start:x},{:x}:{}", chunk.len(), hex::encode(chunk)))
+            })
+            .doing("write to the program")
+    }
+
+    /// A step over a system call would run the next instruction too, so that is
+    /// a leap as well.
+    fn step(&mut self, signal: Option<i32>, leap: Option<&Leap>) -> Result<Event, Error> {
+        let leap = leap.filter(|_| signal.is_none());
+        self.with_breakpoints(leap.map_or(&[], |leap| &leap.exits), |this| {
+            this.resume(if leap.is_some() { 'c' } else { 's' }, signal)?;
+            this.await_stop()
+        })
+    }
+
+    fn run_to(&mut self, addresses: &[u64]) -> Result<Option<Ending>, Error> {
+        let pass_signals_on = |this: &mut Self| {
+            let mut signal = None;
+            loop {
+                this.resume('c', signal)?;
+                match this.await_stop()? {
+                    Event::Signal(number) => signal = Some(number),
+                    event => return Ok(event),
+                }
+            }
+        };
+        self.with_breakpoints(addresses, pass_signals_on).map(ending)
+    }
+
+    /// The stub cannot choose a thread, so this takes the one that gets a signal.
+    fn run_for(&mut self, time: Duration) -> Result<Option<Ending>, Error> {
+        let (deadline, mut signal, mut interrupted) = (Instant::now() + time, None, false);
+        loop {
+            self.resume('c', signal)?;
+            let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1));
+            if !interrupted && !self.remote.get_mut().has_packet(left).doing("hear from QEMU")? {
+                kill(self.emulator.pid(), Signal::SIGINT).doing("interrupt QEMU")?;
+                interrupted = true;
+            }
+            match self.await_stop()? {
+                Event::Signal(number) if number != GDB_SIGINT || !interrupted => signal = Some(number),
+                event => return Ok(ending(event)),
+            }
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! A forked child that has an image in its memory, and takes its signals.
+//!
+//! The parent may have had other threads, so after the fork nothing here
+//! allocates or locks.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::io::{self, BufWriter, Write};
+use std::num::NonZeroUsize;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{ptr, slice};
+
+use framecheck_recording::{Arch, Image, Instruction, Memory, Segment};
+use libc::ucontext_t;
+use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
+use nix::unistd::{ForkResult, Pid};
+
+use super::wire::{self, Message};
+use crate::Error;
+use crate::error::Doing;
+
+/// The largest page size in use.
+const PAGE: u64 = 0x1_0000;
+/// Handlers run on this much stack, the kernel's frame included. A guard page
+/// lies beneath it.
+const SIGNAL_STACK: usize = 48 << 10;
+
+/// Handles a signal. The first is a `SIGTRAP` from outside the image, whose
+/// context it should replace. It returns a message to end the child.
+pub(super) type Handler<'a> =
+    dyn FnMut(&mut Child<'_>, i32, &mut ucontext_t) -> io::Result<Option<Message>> + 'a;
+
+/// What a handler can use. Only [`fork`] makes one, once the image is mapped.
+pub(super) struct Child<'a> {
+    image: &'a Image,
+    pub out: BufWriter<UnixStream>,
+}
+
+static STATE: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+type State<'a> = (Child<'a>, &'a mut Handler<'a>);
+
+/// Starts a child that reports to `out`.
+pub(super) fn fork<'a>(
+    image: &'a Image,
+    out: UnixStream,
+    handler: &'a mut Handler<'a>,
+) -> Result<Pid, Error> {
+    if image.process.arch != Arch::HOST {
+        return Err(Error::Unsupported(format!(
+            "{} code cannot run in an {} process",
+            image.process.arch,
+            Arch::HOST
+        )));
+    }
+    let mut state: State<'a> = (Child { image, out: BufWriter::with_capacity(wire::BUFFER, out) }, handler);
+    // SAFETY: the child makes only system calls and copies, and never returns.
+    match unsafe { nix::unistd::fork() }.doing("fork the worker")? {
+        ForkResult::Parent { child } => Ok(child),
+        ForkResult::Child => {
+            let failure = set_up(image).and_then(|()| {
+                STATE.store((&raw mut state).cast(), Ordering::SeqCst);
+                raise(Signal::SIGTRAP)
+            });
+            state.0.finish(&Message::SetUpFailed(failure.err().unwrap_or(Errno::EINTR)))
+        }
+    }
+}
+
+extern "C" fn on_signal(signal: i32, _: *mut libc::siginfo_t, raw: *mut c_void) {
+    // SAFETY: `fork` stored a state that lives until the process ends. The
+    // process has one thread, and signals are blocked in this handler.
+    let (child, handler) = unsafe { &mut *STATE.load(Ordering::SeqCst).cast::<State<'_>>() };
+    // SAFETY: the handler is installed with SA_SIGINFO, so `raw` points to a
+    // `ucontext_t` that is ours alone until we return.
+    let context = unsafe { &mut *raw.cast::<ucontext_t>() };
+    match handler(child, signal, context) {
+        Ok(None) => {}
+        Ok(Some(last)) => child.finish(&last),
+        Err(error) => child.finish(&Message::SetUpFailed(Errno::from_raw(error.raw_os_error().unwrap_or(0)))),
+    }
+}
+
+fn set_up(image: &Image) -> nix::Result<()> {
+    set_pdeathsig(Signal::SIGKILL)?;
+    let data = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+    for (range, protection) in [
+        (image.text.range(), data | ProtFlags::PROT_EXEC),
+        (image.data.range(), data),
+        (image.stack.clone(), data),
+    ] {
+        let start = range.start / PAGE * PAGE;
+        if map(start, range.end.next_multiple_of(PAGE) - start, protection)?.addr().get() as u64 != start {
+            return Err(Errno::EEXIST);
+        }
+    }
+    // On the image's stack, a signal frame would overwrite the poison.
+    let guard = map(0, 2 * PAGE, data)?;
+    // SAFETY: the pages are ours, and nothing uses them.
+    unsafe { mprotect(guard, PAGE as usize, ProtFlags::PROT_NONE) }?;
+    let stack = libc::stack_t {
+        ss_sp: guard.as_ptr().wrapping_byte_add(PAGE as usize),
+        ss_flags: 0,
+        ss_size: SIGNAL_STACK,
+    };
+    // SAFETY: the pages are never unmapped.
+    Errno::result(unsafe { libc::sigaltstack(&raw const stack, ptr::null_mut()) })?;
+    let action = SigAction::new(SigHandler::SigAction(on_signal), SaFlags::SA_ONSTACK, SigSet::all());
+    let signals =
+        [Signal::SIGTRAP, Signal::SIGPROF, Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE];
+    for signal in signals {
+        // SAFETY: handlers neither allocate nor lock.
+        unsafe { sigaction(signal, &action) }?;
+    }
+    SigSet::from_iter(signals).thread_unblock()
+}
+
+fn map(wish: u64, length: u64, protection: ProtFlags) -> nix::Result<ptr::NonNull<c_void>> {
+    let length = NonZeroUsize::new(length as usize).ok_or(Errno::EINVAL)?;
+    // SAFETY: without MAP_FIXED the address is a wish, so nothing is replaced.
+    unsafe { mmap_anonymous(NonZeroUsize::new(wish as usize), length, protection, MapFlags::MAP_PRIVATE) }
+}
+
+/// A signal context as the bytes that a profiler would be given.
+pub(super) fn bytes_of(context: &mut ucontext_t) -> &mut [u8] {
+    let length = std::mem::offset_of!(ucontext_t, uc_mcontext) + size_of::<libc::mcontext_t>();
+    // SAFETY: the kernel has written these bytes, and any value is valid in them.
+    unsafe { slice::from_raw_parts_mut(ptr::from_mut(context).cast(), length) }
+}
+
+impl Child<'_> {
+    fn pointer(&self, address: u64, length: usize) -> Option<*mut u8> {
+        let (image, end) = (self.image, address.checked_add(length as u64)?);
+        let mut ranges = [image.stack.clone(), image.data.range(), image.text.range()].into_iter();
+        ranges
+            .any(|range| range.start <= address && end <= range.end)
+            .then(|| ptr::with_exposed_provenance_mut(address as usize))
+    }
+
+    /// The image's own memory, and the way to the parent.
+    pub fn memory(&mut self, address: u64, length: usize) -> io::Result<(&mut [u8], &mut impl Write)> {
+        let pointer = self.pointer(address, length).ok_or(Errno::EFAULT)?;
+        // SAFETY: the range is mapped, the borrow of `self` keeps the slice
+        // unique, and the image's code does not run during a handler.
+        Ok((unsafe { slice::from_raw_parts_mut(pointer, length) }, &mut self.out))
+    }
+
+    /// Copies `segment` into place.
+    pub fn load(&mut self, segment: &Segment) -> io::Result<()> {
+        self.write(segment.address, &segment.bytes)
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        let (target, _) = self.memory(address, bytes.len())?;
+        target.copy_from_slice(bytes);
+        // x86_64 keeps its instruction cache coherent by itself.
+        #[cfg(not(target_arch = "x86_64"))]
+        {
+            unsafe extern "C" {
+                fn __clear_cache(start: *mut u8, end: *mut u8);
+            }
+            let range = target.as_mut_ptr_range();
+            // SAFETY: the range is mapped.
+            unsafe { __clear_cache(range.start, range.end) };
+        }
+        Ok(())
+    }
+
+    /// Puts a trap at the start of `instruction`, or takes it away.
+    pub fn patch(&mut self, instruction: Instruction, trapped: bool) -> io::Result<()> {
+        let trap = Arch::HOST.trap(instruction.thumb);
+        let original = self.image.text.slice(instruction.address, trap.len()).ok_or(Errno::EFAULT)?;
+        self.write(instruction.address, if trapped { trap } else { original })
+    }
+
+    fn finish(&mut self, message: &Message) -> ! {
+        // If this fails the parent has gone, and nobody is left to tell.
+        let _ = wire::send(&mut self.out, message).and_then(|()| self.out.flush());
+        // SAFETY: `_exit` has no preconditions.
+        unsafe { libc::_exit(0) }
+    }
+}
+
+impl Memory for Child<'_> {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        let pointer = self.pointer(address, buffer.len())?;
+        // SAFETY: the range is mapped, and no slice of it is in use.
+        buffer.copy_from_slice(unsafe { slice::from_raw_parts(pointer, buffer.len()) });
+        Some(())
+    }
+}
