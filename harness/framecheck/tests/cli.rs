@@ -98,6 +98,21 @@ fn bad_usage_exits_2() {
 }
 
 #[test]
+fn a_missing_emulator_is_named_and_nothing_passes() {
+    // The runner of a cross build is itself found by the PATH.
+    let folder = tempfile::tempdir().unwrap();
+    let mut found = support::framecheck();
+    let program = std::env::split_paths(&std::env::var_os("PATH").unwrap())
+        .map(|folder| folder.join(found.get_program()))
+        .find(|path| path.is_file());
+    let foreign = if Arch::HOST == Arch::Arm { "aarch64" } else { "arm" };
+    found.args(["run", "--arch", foreign]);
+    let mut command = std::process::Command::new(program.unwrap());
+    let ran = Ran::of(command.args(found.get_args()).env("PATH", folder.path())).complains(2, "qemu-user");
+    assert_eq!(ran.stdout, "");
+}
+
+#[test]
 fn control_characters_never_reach_the_terminal() {
     let ran = on_file("run", "\x1b[2J.kdl", "fn main { \"\\u{1b}[2J\" }\n// \x1b[2J").exits(2);
     assert!(!ran.stderr.contains('\x1b'), "{:?}", ran.stderr);

@@ -28,6 +28,14 @@ const SHAPES: [&str; 12] = [
     "stripped/fixed",
 ];
 
+/// The same for shapes that only one architecture has.
+const ARM_SHAPES: [(&str, Arch); 4] = [
+    ("arm/signed", Arch::Aarch64),
+    ("arm/thumb", Arch::Arm),
+    ("arm/interworking", Arch::Arm),
+    ("arm/conditional-return", Arch::Arm),
+];
+
 /// The core, with every rule found afresh or every rule in its cache.
 struct Tempered {
     core: Core,
@@ -85,10 +93,16 @@ fn snapshot(case: &str, suffix: &str, text: String) {
 fn conform(file: &CaseFile, arch: Arch, dialect: &'static Dialect) {
     let case = file.parse().unwrap();
     let run = run_exactly(&file.name, &case, arch, dialect);
-    let bare = run_exactly(&file.name, &case.without_unwind_tables(), arch, dialect);
-    assert_eq!(bare.work_stacks, run.work_stacks);
+    let mut variants = vec![case.clone().without_unwind_tables()];
+    if arch != Arch::X86_64 {
+        variants.push(case.clone().with_arm_variants(|_| true));
+        variants.push(case.with_arm_variants(|function| function % 2 == 0).without_unwind_tables());
+    }
+    for variant in variants {
+        assert_eq!(run_exactly(&file.name, &variant, arch, dialect).work_stacks, run.work_stacks);
+    }
     snapshot(&file.name, dialect.runtime, report::work_stacks(&run.work_stacks).to_string());
-    if SHAPES.contains(&file.name.as_str()) {
+    if SHAPES.contains(&file.name.as_str()) || ARM_SHAPES.contains(&(&file.name, arch)) {
         snapshot(&file.name, &format!("{dialect}.{arch}"), report::listing(&run.listing).to_string());
     }
 }
@@ -106,6 +120,8 @@ fn control_fails_outside_frame_records(arch: Arch, dialect: &'static Dialect) {
         middle.filter(|line| line.verdict == Some(Verdict::Wrong)).map(|line| line.text.as_str()).collect();
     let expected: &[&str] = match arch {
         Arch::X86_64 => &["push rbp", "mov rbp, rsp", "ret"],
+        Arch::Aarch64 => &["stp x29, x30, [sp, #-0x10]!", "mov x29, sp", "ret"],
+        Arch::Arm => &["push {fp, lr}", "mov fp, sp"],
     };
     assert_eq!(wrong, expected);
     snapshot(name, &format!("{dialect}.{arch}.control"), report::listing(&run.listing).to_string());
@@ -119,10 +135,11 @@ fn main() {
         Arch::ALL.into_iter().flat_map(|arch| DIALECTS.iter().map(move |dialect| (arch, dialect)))
     {
         for file in cases.clone() {
-            trials
-                .add(format!("{arch}::{dialect}::{}", file.name), &[], move || conform(&file, arch, dialect));
+            trials.add_for(arch, format!("{arch}::{dialect}::{}", file.name), &[], move || {
+                conform(&file, arch, dialect)
+            });
         }
-        trials.add(format!("{arch}::{dialect}::control"), &[], move || {
+        trials.add_for(arch, format!("{arch}::{dialect}::control"), &[], move || {
             control_fails_outside_frame_records(arch, dialect)
         });
     }

@@ -7,8 +7,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use framecheck::built_in_cases;
-use framecheck::unwinder::{Answer, Core, Unwinder};
-use framecheck_core::{Address, Memory, Rule, Runtime};
+use framecheck::unwinder::{Answer, Core, Target, Unwinder};
+use framecheck_core::{Rule, Runtime};
 use framecheck_native::Module;
 use framecheck_recording::{Arch, Frame, Image, Process, Stop};
 use framecheck_synth::{Case, DIALECTS};
@@ -27,16 +27,8 @@ fn each_stop(image: &Image, mut visit: impl FnMut(&Seen<'_>)) {
     step_image(image, Stepper::InProcess, &mut visit).unwrap();
 }
 
-struct Target<'a>(&'a dyn framecheck_recording::Memory);
-
-impl Memory for Target<'_> {
-    fn read(&self, address: Address, buffer: &mut [u8]) -> Result<(), framecheck_core::Error> {
-        self.0.read(address.0, buffer).ok_or(framecheck_core::Error::Unreadable(address))
-    }
-}
-
 /// The core prefers the code at an interrupted pc, so a false row would pass
-/// the suite unseen.
+/// the suite unseen. arm's tables say nothing of such a pc.
 #[test]
 fn the_unwind_tables_alone_are_right_at_every_instruction() {
     let mut rows = 0;
@@ -52,7 +44,7 @@ fn the_unwind_tables_alone_are_right_at_every_instruction() {
             rows += 1;
         });
     }
-    assert!(rows > 4000);
+    assert_eq!(rows > 4000, Arch::HOST != Arch::Arm, "{rows}");
 }
 
 #[test]

@@ -29,7 +29,10 @@ fn each_mistake_is_named_at_its_line() {
     refuses("fn main { work 1 }\nexpect main", 2, "needs `in=NAME`");
     refuses("fn main { work 1 }\nexpect in=main mian", 2, "`mian`");
     refuses("fn main\nwork 1", 2, "top level");
-    refuses("fn main {\n  work \"1\n}", 2, "not valid KDL");
+    refuses("fn main {\n  work \"1\n}", 1, "never closed");
+    refuses("fn main {\n  work 1\n  work 1x\n}", 3, "not valid KDL");
+    refuses("fn main\n\nfn f probe=true", 3, "not valid KDL");
+    refuses("fn main\n}", 2, "closes nothing");
 }
 
 #[test]
@@ -46,9 +49,17 @@ fn nesting_is_allowed_up_to_its_limit_and_refused_past_it() {
         |depth| format!("fn main {{ {} safepoint {} }}", "inline a { ".repeat(depth), "}".repeat(depth));
     assert!(DIALECTS[0].build(&Case::parse("test.kdl", &nested(1000)).unwrap(), Arch::HOST).is_ok());
     refuses(&nested(100_000), 1, "may nest only");
-    refuses(&"/*".repeat(100_000), 1, "may nest only");
+    refuses(&"/*".repeat(100_000), 1, "never closed");
+    refuses(&"a /-{ ".repeat(30), 1, "may nest only");
     // Closing braces in strings and comments close nothing.
     refuses(&"a \"}\" #\"\"}\"# /* } */ { // }\n".repeat(2000), 1201, "may nest only");
+}
+
+#[test]
+fn long_comments_and_many_errors_take_no_stack() {
+    let comment = format!("fn main /* {} */ {{ /-call f; work 1 }} // {{", "a * b / ".repeat(50_000));
+    assert!(Case::parse("test.kdl", &comment).is_ok());
+    refuses(&format!("fn main\n{}", "= =\n".repeat(20_000)), 2, "not valid KDL");
 }
 
 #[test]

@@ -101,7 +101,7 @@ impl Default for Cache {
 
 fn identity(owner: &Owned<'_>) -> u64 {
     let code = &owner.code;
-    HASH.hash_one((owner.index, code.cookie, &code.extent, code.entries))
+    HASH.hash_one((owner.index, code.cookie, &code.extent, code.entries, code.likely_entry))
 }
 
 /// More than this is slower to recheck than to analyse again.

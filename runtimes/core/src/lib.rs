@@ -10,8 +10,8 @@
 //! - A [`Cache`] per thread, made before any signal handler needs it.
 //!
 //! # Signal safety
-//! Only [`Cache::new`] and [`Workspace::new`] allocate. Nothing locks, target
-//! data cannot cause a panic, and every loop has a bound.
+//! Only [`Cache::new`], [`Workspace::new`] and [`discover_entries`] allocate.
+//! Nothing locks, target data cannot cause a panic, and every loop has a bound.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -22,6 +22,7 @@ mod address;
 mod analysis;
 mod arch;
 mod cache;
+mod discover;
 mod error;
 mod lift;
 mod memory;
@@ -36,6 +37,7 @@ pub use address::{Address, Mode, Pc, PcKind};
 pub use analysis::{Workspace, frame_pointer_delta};
 pub use arch::{Abi, Arch};
 pub use cache::Cache;
+pub use discover::discover_entries;
 pub use error::Error;
 pub use memory::{Memory, Region};
 pub use registers::{Context, Reg, RegSet, Registers};

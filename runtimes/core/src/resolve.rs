@@ -35,7 +35,7 @@ pub(crate) fn resolve(
     derived
         .map(|(layout, found)| (Rule::Layout(layout), found))
         .or(published.map(|rule| (rule, Found::Published)))
-        .or_else(|| Some((Rule::Layout(analysis.run_through_calls(pc)?), Found::Guessed)))
+        .or_else(|| Some((Rule::Layout(analysis.guess(pc)?), Found::Guessed)))
         .ok_or(Error::NoLandmark(pc.address))
 }
 
@@ -46,16 +46,26 @@ fn at_interruption(
     owner: &Owned<'_>,
 ) -> Option<(Layout, Found)> {
     let abi = owner.code.abi;
-    let Some(mut layout) = analysis.run_ahead(pc) else {
-        return Some((analysis.follow_entries(pc)?, Found::FromEntry));
+    let (mut layout, found) = match analysis.run_ahead(pc) {
+        Some(layout) => (layout, Found::RunAhead),
+        // Any one path ahead is proof, but paths from the entry prove only as
+        // much as they cover.
+        None => (
+            analysis.follow_entries(pc).filter(|_| published.is_none() || !analysis.lost_paths)?,
+            Found::FromEntry,
+        ),
     };
-    if layout.gaps(abi).0 != 0 {
-        if let Some(other) = analysis.follow_entries(pc) {
-            layout.fill_gaps(abi, &other);
-        }
-        if let Some(Rule::Layout(other)) = published {
-            layout.fill_gaps(abi, other);
-        }
+    if layout.gaps(abi).0 != 0
+        && found == Found::RunAhead
+        && let Some(other) = analysis.follow_entries(pc)
+    {
+        layout.fill_gaps(abi, &other);
     }
-    Some((layout, Found::RunAhead))
+    match published {
+        Some(Rule::Layout(other)) => layout.fill_gaps(abi, other),
+        // An expression cannot fill gaps, but it has none.
+        Some(_) if layout.gaps(abi).0 != 0 => return None,
+        _ => {}
+    }
+    Some((layout, found))
 }

@@ -32,7 +32,8 @@ pub enum Found {
     RunAhead,
     /// The code leads here from an entry of the function.
     FromEntry,
-    /// A guess: the code leads to a return if the calls on the way come back.
+    /// A guess: the code leads to a return if the calls on the way come back, or
+    /// leads here from what is probably an entry.
     Guessed,
 }
 

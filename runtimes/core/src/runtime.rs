@@ -11,6 +11,9 @@ pub struct Code {
     pub extent: Range<Address>,
     /// Where a call arrives, with no frame built yet.
     pub entries: [Option<Pc>; 3],
+    /// Where the function at this pc probably starts, if the extent holds several
+    /// whose bounds are unknown. It is tried last, and gives a guess.
+    pub likely_entry: Option<Pc>,
     /// The convention that the code follows.
     pub abi: &'static Abi,
     /// Differs from that of any other code that the runtime puts here.

@@ -66,6 +66,7 @@ impl Runtime for OneFunction {
         let code = Code {
             extent,
             entries: [Some(at(0)), None, None],
+            likely_entry: None,
             abi: Arch::X86_64.abi(),
             cookie: self.cookie,
             patchable: self.patchable,
@@ -144,6 +145,14 @@ fn a_stack_pointer_that_was_saved_in_the_frame_is_loaded() {
 fn a_loop_that_pushes_gives_no_rule_rather_than_a_false_one() {
     let code = code!(again:; push rax; dec ecx; jnz <again; add rsp, BYTE 24; ret);
     assert!(rule(&code, at(1)).starts_with("no return, call site or entry"));
+}
+
+#[test]
+fn an_arm_of_a_switch_may_have_moved_the_stack_pointer() {
+    let code = code!(push rbp; mov rbp, rsp; push rbx; again:; jmp rax; sub rsp, rdi; jmp <again);
+    assert_eq!(rule(&code, at(5)), "cfa=rbp+16 ra=[cfa-8] rbx=[cfa-24] rbp=[cfa-16] (from entry)");
+    let runtime = OneFunction { published: Some(Rule::Expression), ..OneFunction::new(&code) };
+    assert_eq!(runtime.rule(&code, &mut Cache::new(), at(5)), "expression (published)");
 }
 
 #[test]

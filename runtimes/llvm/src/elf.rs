@@ -73,6 +73,7 @@ fn fp_delta(
     let code = Code {
         extent: start..start.offset(bytes.len() as i64).ok()?,
         entries: [Some(Pc { mode, ..Pc::interrupted(start) }), None, None],
+        likely_entry: None,
         abi: arch.abi(),
         cookie: 0,
         patchable: false,

@@ -29,7 +29,8 @@ impl UnwindContextStorage<usize> for OnStack {
 /// The code that one FDE covers.
 pub(crate) struct Coverage {
     pub extent: Range<Address>,
-    pub fde: usize,
+    /// `None` if its rules contradict themselves.
+    pub fde: Option<usize>,
     /// Its first row is that of a function's entry.
     pub starts_at_entry: bool,
 }
@@ -67,13 +68,34 @@ impl EhFrame {
             let fde = partial.parse(gimli::EhFrame::cie_from_offset)?;
             let start = Address(fde.initial_address().wrapping_add(self.bias));
             let first = self.with_row(&fde, start, |row| Ok(self.rule_of(&fde, row)));
+            let false_base = self.abi.link.and_then(|link| self.false_base(&fde, link));
             found.push(Coverage {
                 extent: start..Address(start.0.saturating_add(fde.len())),
-                fde: fde.offset(),
-                starts_at_entry: first.is_ok_and(|rule| rule == at_entry),
+                fde: false_base.is_none().then(|| fde.offset()),
+                starts_at_entry: first.is_ok_and(|rule| rule == at_entry)
+                    && false_base != Some(dwarf(self.abi.sp)),
             });
         }
         Ok(found)
+    }
+
+    /// The CFA's register in a row that saves `link` at or above the CFA, which
+    /// then cannot be the caller's stack pointer.
+    ///
+    /// glibc has two such on aarch64: `longjmp` counts from its buffer, and the
+    /// lazy-binding resolver leaves out what the PLT pushed before jumping to it.
+    fn false_base(&self, fde: &Fde<'_>, link: Reg) -> Option<Register> {
+        let (section, mut context) = (self.section(), UnwindContext::<usize, OnStack>::new_in());
+        let mut rows =
+            fde.rows(&section, &self.bases, &mut context).ok().filter(|_| !fde.is_signal_trampoline())?;
+        loop {
+            let row = rows.next_row().ok()??;
+            if let (Some(RegisterRule::Offset(0..)), CfaRule::RegisterAndOffset { register, .. }) =
+                (row.register(dwarf(link)), row.cfa())
+            {
+                return Some(*register);
+            }
+        }
     }
 
     fn fde(&self, offset: usize, pc: Pc) -> Result<Fde<'_>, Error> {

@@ -51,6 +51,13 @@ impl Exidx {
         Ok(run(self.opcodes(entry + 4).ok_or(Error::Metadata(pc.address))?))
     }
 
+    /// The start of the latest function at or before `address` that has an
+    /// entry. Linkers merge equal entries, so it may not be the one there.
+    pub fn function_before(&self, address: Address) -> Option<Address> {
+        let entry = self.entry(address).filter(|entry| self.index.word(entry + 4) != Some(CANNOT_UNWIND))?;
+        self.index.target(entry).map(|start| Address(start & !1))
+    }
+
     /// The address of the last entry that starts at or before `address`.
     fn entry(&self, address: Address) -> Option<u64> {
         let at = |index: u64| self.index.start.0.wrapping_add(8 * index);

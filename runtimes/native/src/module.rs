@@ -5,7 +5,9 @@ use core::hash::BuildHasher;
 use core::ops::Range;
 
 use foldhash::quality::FixedState;
-use framecheck_core::{Abi, Address, Arch, Code, Context, Error, Memory, Mode, Pc, Rule, Runtime};
+use framecheck_core::{
+    Abi, Address, Arch, Code, Context, Error, Memory, Mode, Pc, Region, Rule, Runtime, discover_entries,
+};
 use object::{Architecture, Object, ObjectKind, ObjectSection, SectionKind};
 
 use crate::eh_frame::EhFrame;
@@ -58,8 +60,11 @@ pub struct Module {
     eh_frame: EhFrame,
     exidx: Exidx,
     pieces: Pieces,
-    /// The procedure linkage tables, which only x86_64 linkers describe.
-    linkage: Vec<Range<Address>>,
+    /// On arm, where tables cover only some functions: the targets of calls.
+    called: Vec<Pc>,
+    /// The procedure linkage tables, which only x86_64 linkers describe, each with
+    /// the length of its header.
+    linkage: Vec<(Range<Address>, u64)>,
     /// The function at which the process starts, if this file has it.
     start: Option<Range<Address>>,
     cookie: u64,
@@ -95,8 +100,10 @@ impl Module {
         let sections =
             file.sections().filter(|section| section.kind() == SectionKind::Text).map(range).collect();
         let pieces = Pieces::new(sections, eh_frame.coverage().map_err(AttachError::EhFrame)?, &symbols);
-        let linkage = [".plt", ".iplt"].into_iter().filter(|_| abi.link.is_some());
-        let linkage = linkage.filter_map(|name| file.section_by_name(name)).map(range).collect();
+        let header = if file.section_by_name(".dynamic").is_some() { 4 * u64::from(abi.word) } else { 0 };
+        let linkage = [(".plt", header), (".iplt", 0)].into_iter().filter(|_| abi.link.is_some());
+        let linkage =
+            linkage.filter_map(|(name, header)| Some((range(file.section_by_name(name)?), header))).collect();
 
         // A shared library's entry field may point at any function.
         let is_program = file.kind() == ObjectKind::Executable || file.section_by_name(".interp").is_some();
@@ -108,8 +115,24 @@ impl Module {
                 Some(_) => Some(piece.extent.clone()),
                 None => (abi.arch == Arch::Arm).then(|| entry..Address(entry.0.saturating_add(ARM_START))),
             });
+        let mut called = Vec::new();
+        if let Some(text) =
+            file.section_by_name(".text").filter(|_| abi.arch == Arch::Arm && file.symbol_table().is_none())
+        {
+            let code =
+                Region { start: loaded(text.address()), bytes: text.data().map_err(AttachError::Elf)? };
+            let known = symbols
+                .iter()
+                .map(|symbol| (symbol.start, symbol.mode))
+                .chain([(entry, code_address(&file, file.entry()).1)]);
+            called = discover_entries(
+                abi.arch,
+                code,
+                known.map(|(start, mode)| Pc { mode, ..Pc::interrupted(start) }),
+            );
+        }
         let cookie = FixedState::with_seed(bias).hash_one((&eh_frame.bytes, &exidx, &start));
-        Ok(Self { abi, symbols, eh_frame, exidx, pieces, linkage, start, cookie })
+        Ok(Self { abi, symbols, eh_frame, exidx, pieces, called, linkage, start, cookie })
     }
 
     /// The instruction set of the file.
@@ -131,14 +154,23 @@ impl Module {
     /// table's header, which starts lazy binding, touches the stack or the link
     /// register. So any instruction of a stub is as good as an entry.
     fn linkage_entry(&self, pc: Pc) -> Option<Pc> {
-        let table = self.linkage.iter().find(|table| table.contains(&pc.address))?;
-        let header = if self.abi.arch == Arch::Arm { 16 } else { 32 };
-        let in_header = pc.address.0 - table.start.0 < header;
+        let (table, header) = self.linkage.iter().find(|(table, _)| table.contains(&pc.address))?;
+        let in_header = pc.address.0 - table.start.0 < *header;
         Some(if in_header {
             Pc::interrupted(table.start)
         } else {
             Pc { mode: Mode::arm(pc.mode.is_thumb()), ..pc }
         })
+    }
+
+    fn likely_entry(&self, pc: Pc) -> Option<Pc> {
+        let called =
+            self.called[..self.called.partition_point(|entry| entry.address <= pc.inside())].last().copied();
+        let listed = self
+            .exidx
+            .function_before(pc.inside())
+            .map(|start| Pc { mode: Mode::arm(pc.mode.is_thumb()), ..Pc::interrupted(start) });
+        listed.into_iter().chain(called).max_by_key(|entry| entry.address)
     }
 
     fn fde_at(&self, pc: Pc) -> Option<usize> {
@@ -151,6 +183,10 @@ impl Runtime for Module {
         Ok(self.pieces.at(pc.inside()).map(|piece| Code {
             extent: piece.extent.clone(),
             entries: [self.linkage_entry(pc).or(piece.entry), None, None],
+            likely_entry: self
+                .likely_entry(pc)
+                .or(piece.has_false_fde.then(|| Pc::interrupted(piece.extent.start)))
+                .filter(|entry| piece.extent.contains(&entry.address) && Some(*entry) != piece.entry),
             abi: self.abi,
             cookie: self.cookie,
             // Patchpoints, live patches and debuggers all write to loaded code.

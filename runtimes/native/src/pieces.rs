@@ -15,6 +15,8 @@ pub(crate) struct Piece {
     pub fde: Option<usize>,
     /// Its first byte, if a call arrives there.
     pub entry: Option<Pc>,
+    /// It has an FDE that is of no use, so only its bounds are known.
+    pub has_false_fde: bool,
 }
 
 /// Pieces that cover all executable sections and do not overlap.
@@ -51,7 +53,13 @@ impl Pieces {
                     mode: symbol.map(|symbol| symbol.mode).unwrap_or_default(),
                     ..Pc::interrupted(at)
                 });
-                pieces.push(Piece { extent: at..end, fde: fde.map(|fde| fde.fde), entry });
+                let has_false_fde = fde.as_ref().is_some_and(|fde| fde.fde.is_none());
+                pieces.push(Piece {
+                    has_false_fde,
+                    extent: at..end,
+                    fde: fde.and_then(|fde| fde.fde),
+                    entry,
+                });
                 at = end;
             }
         }

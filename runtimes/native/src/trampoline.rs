@@ -54,7 +54,14 @@ impl Trampoline {
 
     pub fn code(&self) -> Code {
         let extent = self.start..Address(self.start.0.saturating_add(8));
-        Code { extent, entries: [None; 3], abi: self.arch.abi(), cookie: 0, patchable: false }
+        Code {
+            extent,
+            entries: [None; 3],
+            likely_entry: None,
+            abi: self.arch.abi(),
+            cookie: 0,
+            patchable: false,
+        }
     }
 
     /// The frame that the signal interrupted.

@@ -74,6 +74,8 @@ impl Trace {
     /// Later stops give hindsight, so the trace is not cut short at the failure.
     fn again(&self, outcome: &Outcome, _: &Failure) -> String {
         let command: Vec<_> = self.command.iter().map(|word| word.to_string_lossy()).collect();
+        let kinds: Vec<_> =
+            self.kinds.kind.iter().map(|(id, kind)| format!("--kind={id}={kind:?}").to_lowercase()).collect();
         let options = [
             ("--unwinder", Some(outcome.unwinder.clone())),
             ("--after", self.after.map(|time| time.as_secs_f64().to_string())),
@@ -83,7 +85,12 @@ impl Trace {
         let options =
             options.iter().filter_map(|(option, value)| Some([*option, value.as_deref()?])).flatten();
         command_line(
-            ["trace"].into_iter().chain(options).chain(["--"]).chain(command.iter().map(AsRef::as_ref)),
+            ["trace"]
+                .into_iter()
+                .chain(options)
+                .chain(kinds.iter().map(String::as_str))
+                .chain(["--"])
+                .chain(command.iter().map(AsRef::as_ref)),
         )
     }
 }

@@ -56,11 +56,11 @@ impl Describer<'_> {
             "(up to the thread's first frame)"
         };
         window(&expected, &answer.frames, [known_end, &end], |index, frame: &Frame| {
-            format!(
-                "{} sp{:+}",
-                self.names.place(frame.pc, index > 0),
-                frame.sp.wrapping_sub(moment.top.sp).cast_signed()
-            )
+            let place = self.names.place(frame.pc, index > 0);
+            match i32::try_from(frame.sp.wrapping_sub(moment.top.sp).cast_signed()) {
+                Ok(offset) => format!("{place} sp{offset:+}"),
+                Err(_) => format!("{place} sp={:#x}", frame.sp),
+            }
         })
     }
 }

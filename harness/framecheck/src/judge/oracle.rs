@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use framecheck_synth::{Case, Expected, Interpreter, LogicalFrame, Note, Role, Witness};
-use framecheck_trace::Seen;
+use framecheck_trace::{Base, Seen};
 
 use crate::Error;
 use crate::unwinder::{Logical, Scope};
@@ -29,6 +29,12 @@ impl<'a> Oracle<'a> {
     /// The index of the stop's instruction in the witness, and what an unwinder
     /// should report.
     pub fn observe(&mut self, seen: &Seen<'_>) -> Result<(usize, Logical), Error> {
+        if seen.stack.base != Base::Outermost {
+            return Err(Error::Harness(format!(
+                "the truth has lost the stack at {:#x}",
+                seen.stop.registers.pc
+            )));
+        }
         let pcs: Vec<u64> = std::iter::once(seen.stop.registers.pc)
             .chain(seen.stack.callers().map(|frame| frame.pc))
             .collect();

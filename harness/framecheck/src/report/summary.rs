@@ -44,6 +44,7 @@ fn write_cell(f: &mut fmt::Formatter<'_>, name: &str, outcomes: &[&Outcome]) -> 
         writeln!(f, "  values   {}", totals(outcomes.iter().map(|it| it.values.named())))?;
     }
     let notes = [
+        (sum(|it| it.frames.unknown), "unknown: execution showed nothing to compare with"),
         (sum(|it| it.partial), "judged in part: the oldest frames never returned"),
         (sum(|it| it.handover), "in handovers, where two stacks are right"),
     ];

@@ -19,7 +19,8 @@ pub struct Core {
     llvm: Llvm,
 }
 
-struct Target<'a>(&'a dyn recording::Memory);
+/// A stop's memory, as the core reads it.
+pub struct Target<'a>(pub &'a dyn recording::Memory);
 
 impl Memory for Target<'_> {
     fn read(&self, address: Address, buffer: &mut [u8]) -> Result<(), framecheck_core::Error> {

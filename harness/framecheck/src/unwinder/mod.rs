@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use framecheck_recording::{Frame, Process, Stop};
 
-pub use self::core::Core;
+pub use self::core::{Core, Target};
 use self::frame_pointer::FramePointer;
 use crate::Error;
 

@@ -5,9 +5,12 @@ use std::process::Command;
 use framecheck_recording::Arch;
 use tempfile::TempDir;
 
-use crate::support::{Ran, root};
+use crate::support::{Ran, root, runner};
 
 pub const LLC: &str = "llc-19";
+
+/// Why a cross build leaves out what needs LLVM's tools.
+pub const HOST_BUILD: &str = "the host's build runs these for every architecture";
 
 /// The programs of the LLVM corpus that run, as the modules of each.
 pub const RUNNABLE: [&[&str]; 8] = [
@@ -34,7 +37,10 @@ pub fn source(path: &str) -> String {
 /// The C compiler for `arch`.
 pub fn cc(arch: Arch) -> &'static str {
     match arch {
-        Arch::X86_64 => "cc",
+        _ if arch == Arch::HOST && runner().is_none() => "cc",
+        Arch::X86_64 => "x86_64-linux-gnu-gcc",
+        Arch::Aarch64 => "aarch64-linux-gnu-gcc",
+        Arch::Arm => "arm-linux-gnueabihf-gcc",
     }
 }
 
@@ -56,7 +62,7 @@ impl Build {
 
     pub fn llc(&self, module: &str, flags: &[&str]) -> String {
         let (triple, source) =
-            (format!("-mtriple={}-linux-gnu", self.arch), source(&format!("llvm/{module}.ll")));
+            (format!("-mtriple={}", self.arch.gnu_triple()), source(&format!("llvm/{module}.ll")));
         self.make(
             &format!("{module}.o"),
             LLC,
@@ -64,9 +70,11 @@ impl Build {
         )
     }
 
-    /// Links corpus modules with their driver.
+    /// Links corpus modules with their driver. GlobalISel, aarch64's default at
+    /// -O0, would drop the record of a plain call with a deopt bundle.
     pub fn corpus(&self, modules: &[&str], level: &str, link_flags: &[&str]) -> String {
-        let mut inputs: Vec<_> = modules.iter().map(|module| self.llc(module, &[level])).collect();
+        let mut inputs: Vec<_> =
+            modules.iter().map(|module| self.llc(module, &[level, "-global-isel=0"])).collect();
         inputs.push(source("llvm/main.c"));
         let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();
         self.make("program", cc(self.arch), &[&["-O1"], link_flags, &inputs].concat())

@@ -4,6 +4,7 @@
 mod build;
 mod programs;
 mod stack_maps;
+mod steppers;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -11,5 +12,6 @@ fn main() {
     let mut trials = support::Trials::default();
     programs::add(&mut trials);
     stack_maps::add(&mut trials);
+    steppers::add(&mut trials);
     trials.run()
 }

@@ -8,17 +8,49 @@ use framecheck_recording::Arch;
 use framecheck_trace::{Launch, Start};
 use serde_json::Value;
 
-use crate::build::{Build, LLC, RUNNABLE, cc, source};
-use crate::support::{Ran, Spoiled, Trials, results, run};
+use crate::build::{Build, HOST_BUILD, LLC, RUNNABLE, cc, source};
+use crate::support::{Ran, Spoiled, Trials, results, run, runner};
+
+const LEVELS: [&str; 2] = ["-O0", "-O2"];
 
 pub fn add(trials: &mut Trials) {
-    let arch = Arch::HOST;
-    for level in ["-O0", "-O2"] {
-        for modules in RUNNABLE {
-            trials.add(format!("{arch}::llvm::{}{level}", modules[0]), &[LLC, cc(arch)], move || {
-                corpus(arch, modules, level)
-            });
+    for (arch, level, modules) in [Arch::X86_64, Arch::Aarch64]
+        .into_iter()
+        .flat_map(|arch| LEVELS.map(|level| RUNNABLE.map(|modules| (arch, level, modules))))
+        .flatten()
+    {
+        let name = format!("{arch}::llvm::{}{level}", modules[0]);
+        match runner() {
+            Some(_) => trials.skip(name, HOST_BUILD),
+            None => trials.add_for(arch, name, &[LLC, cc(arch)], move || corpus(arch, modules, level)),
         }
+    }
+    for (arch, set) in [
+        (Arch::Aarch64, "-march=armv8-a"),
+        (Arch::Aarch64, "-mbranch-protection=standard"),
+        (Arch::Arm, "-marm"),
+        (Arch::Arm, "-mthumb"),
+    ] {
+        for (program, level) in [("library", "-O2"), ("signals", "-O0")] {
+            let test = move || on_arm(arch, program, &[set, level]);
+            trials.add_for(
+                arch,
+                format!("{arch}::c::{program}{level}{set}"),
+                &[cc(arch), &format!("qemu-{arch}")],
+                test,
+            );
+        }
+    }
+    if Arch::HOST == Arch::X86_64 {
+        add_native(trials)
+    } else {
+        trials.skip("x86_64::c", "x86_64 code needs an x86_64 host")
+    }
+}
+
+fn add_native(trials: &mut Trials) {
+    let arch = Arch::X86_64;
+    for level in LEVELS {
         trials.add(format!("{arch}::c::library{level}"), &[cc(arch)], move || library(arch, &[level]));
         trials.add(format!("{arch}::c::signals{level}"), &[cc(arch)], move || signals(arch, &[level]));
         trials.add(format!("{arch}::c::exceptions{level}"), &["c++"], move || exceptions(level));
@@ -26,11 +58,15 @@ pub fn add(trials: &mut Trials) {
     trials.add(format!("{arch}::c::library-without-tables"), &[cc(arch)], move || {
         library(arch, &["-O2", "-fno-asynchronous-unwind-tables"])
     });
+    trials.add(format!("{arch}::c::frames"), &[cc(arch)], move || {
+        drop(trace_exactly(&Build::new(arch).c("frames", &["-O2"])))
+    });
     trials.add(format!("{arch}::c::library-stripped"), &[cc(arch)], move || library(arch, &["-O2", "-s"]));
     trials.add(format!("{arch}::c::library-by-lld"), &["ld.lld-19"], move || {
         library(arch, &["-O2", "-fuse-ld=lld", "-B/usr/lib/llvm-19/bin"])
     });
-    let others: [(&str, fn()); 7] = [
+    let others = [
+        ("a-longjmp-into-an-older-frame", longjmp_to_older as fn()),
         ("coroutines", coroutines),
         ("from-a-function-in-another-thread", from_another_thread),
         ("after-a-wait-and-leaving-nothing-behind", after_a_wait),
@@ -76,7 +112,9 @@ fn trace_exactly(program: &str) -> Value {
 
 fn corpus(arch: Arch, modules: &[&str], level: &str) {
     let build = Build::new(arch);
-    let result = trace_exactly(&build.corpus(modules, level, &["-no-pie"]));
+    let (result, ran) = trace(&[], &build.corpus(modules, level, &["-no-pie", "-Wl,-z,now"]));
+    assert!(ran.stdout.contains("exited with status 0"), "{}", ran.stdout);
+    assert_eq!(result["frames"]["exact"], result["stops"]);
     assert_eq!([&result["runtime"], &result["arch"]], ["llvm", arch.name()]);
     assert!(count(&module(&result, "program")["stops"]) > 30);
 }
@@ -91,6 +129,25 @@ fn library(arch: Arch, flags: &[&str]) {
 fn signals(arch: Arch, flags: &[&str]) {
     // The program succeeds only if all three handlers ran.
     assert!(count(&trace_exactly(&Build::new(arch).c("signals", flags))["handover"]) > 0);
+}
+
+/// ARM's C libraries are stripped and have few or false tables, so a walk may be
+/// truncated there. It must never be wrong.
+fn on_arm(arch: Arch, program: &str, flags: &[&str]) {
+    let build = Build::new(arch);
+    let json = build.path("results.json");
+    let ran = run(["trace", "--json", &json, "--", &build.c(program, &[flags, &["-Wl,-z,lazy"]].concat())]);
+    assert!(ran.stdout.contains("exited with status 0"), "{}{}", ran.stdout, ran.stderr);
+    let result = &serde_json::from_slice::<Value>(&std::fs::read(json).unwrap()).unwrap()["results"][0];
+    let (exact, truncated, stops) =
+        (count(&result["frames"]["exact"]), count(&result["frames"]["truncated"]), count(&result["stops"]));
+    assert!(exact + truncated == stops && exact * 100 >= stops * 99, "{}", ran.stdout);
+    assert_eq!(module(result, "program")["frames"]["exact"], module(result, "program")["stops"]);
+    assert!(
+        result["arch"] == arch.name()
+            && count(&result["handover"]) > 0
+            && count(&module(result, "libc")["stops"]) > 1000
+    );
 }
 
 fn exceptions(level: &str) {
@@ -112,6 +169,12 @@ fn from_another_thread() {
     let (result, _) = trace(&["--from", "fibonacci"], &Build::new(Arch::HOST).c("threads", &["-O1"]));
     assert!(count(&module(&result, "program")["frames"]["exact"]) > 500);
     assert!(count(&result["partial"]) > 500, "the thread's first frames never return");
+}
+
+/// `setjmp` was called before the trace began, just above its first frames.
+fn longjmp_to_older() {
+    let (result, _) = trace(&["--from", "escape"], &Build::new(Arch::HOST).c("frames", &["-O2", "-DLATE"]));
+    assert!(count(&result["partial"]) > 0 && count(&result["handover"]) > 0);
 }
 
 fn after_a_wait() {

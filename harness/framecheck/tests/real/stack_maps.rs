@@ -14,26 +14,35 @@ use framecheck_recording::Arch;
 use framecheck_synth::DIALECTS;
 use framecheck_trace::{Launch, Start, step_program};
 
-use crate::build::{Build, LLC, RUNNABLE, cc};
-use crate::support::{Ran, Trials, run};
+use crate::build::{Build, HOST_BUILD, LLC, RUNNABLE, cc};
+use crate::support::{Ran, Trials, run, runner};
 
 const READOBJ: &str = "llvm-readobj-19";
 
 pub fn add(trials: &mut Trials) {
+    if runner().is_some() {
+        return trials.skip("readobj-and-adapter", HOST_BUILD);
+    }
     for arch in Arch::ALL {
         trials.add(format!("{arch}::readobj::agrees-on-our-sections"), &[READOBJ], move || {
             agrees_on_ours(arch)
         });
-        let with_llc: [(&str, fn(Arch)); 6] = [
-            ("readobj::agrees-on-llc-sections", agrees_on_llc),
+        let with_llc = [
+            ("readobj::agrees-on-llc-sections", agrees_on_llc as fn(Arch)),
             ("adapter::relocates-every-kind-of-file", relocates),
             ("adapter::splits-statepoints", splits_statepoints),
             ("adapter::finds-a-patchpoint-by-its-return-address", patchpoints),
             ("adapter::reads-fp-deltas-from-the-code", fp_deltas),
             ("adapter::reads-values-and-inlined-frames-live", reads_live),
         ];
-        for (name, test) in with_llc {
-            trials.add(format!("{arch}::{name}"), &[LLC, READOBJ, cc(arch), "ld.lld-19"], move || test(arch));
+        // llc has no stack maps for arm.
+        for (name, test) in with_llc.into_iter().filter(|_| arch != Arch::Arm) {
+            trials.add_for(
+                arch,
+                format!("{arch}::{name}"),
+                &[LLC, READOBJ, cc(arch), "ld.lld-19"],
+                move || test(arch),
+            );
         }
     }
 }
@@ -205,9 +214,7 @@ fn splits_statepoints(arch: Arch) {
 fn patchpoints(arch: Arch) {
     let (sites, address) =
         call_sites(arch, "03_patchpoint", &[(300, Kind::Patchpoint)].into_iter().collect());
-    let call_length = match arch {
-        Arch::X86_64 => 13,
-    };
+    let call_length = if arch == Arch::X86_64 { 13 } else { 16 };
     let site = sites.at(Pc::returned(Address(address(300).0 + call_length))).next().unwrap();
     assert_eq!((site.record.id, site.operands().unwrap().deopt.len()), (300, 1));
     assert!(!site.record.live_outs.is_empty());
@@ -220,9 +227,8 @@ fn fp_deltas(arch: Arch) {
             .fp_deltas(0, &mut Workspace::new())
     };
     assert_eq!(deltas("06_fixed_frames"), [None, Some(16), None]);
-    let expected = match arch {
-        Arch::X86_64 => [16, 16, 16],
-    };
+    // On aarch64, two of them save registers above the frame record.
+    let expected = if arch == Arch::X86_64 { [16, 16, 16] } else { [16, 32, 32] };
     assert_eq!(deltas("08_dynamic_realign"), expected.map(Some));
 }
 

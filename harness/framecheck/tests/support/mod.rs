@@ -2,6 +2,7 @@
 
 #![allow(dead_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -61,12 +62,21 @@ impl Ran {
     }
 }
 
-/// The built command, behind cargo's runner if this is a cross build.
-pub fn framecheck() -> Command {
+/// The emulator that cargo runs this program in, if it is a cross build.
+pub fn runner() -> Option<String> {
     let prefix = format!("CARGO_TARGET_{}", env::consts::ARCH.to_uppercase());
     let runner = env::vars().find(|(name, _)| name.starts_with(&prefix) && name.ends_with("_RUNNER"));
-    let runner = runner.map(|(_, runner)| runner).unwrap_or_default();
-    let mut words = runner.split_whitespace().chain([env!("CARGO_BIN_EXE_framecheck")]);
+    runner.map(|(_, runner)| runner)
+}
+
+pub fn framecheck() -> Command {
+    built_program(env!("CARGO_BIN_EXE_framecheck"))
+}
+
+/// A program that was built for the same target as this one.
+pub fn built_program(path: &str) -> Command {
+    let runner = runner().unwrap_or_default();
+    let mut words = runner.split_whitespace().chain([path]);
     let mut command = Command::new(words.next().unwrap());
     command.args(words);
     command
@@ -124,6 +134,25 @@ impl Trials {
         self.trials.push(trial.with_ignored_flag(is_skipped));
     }
 
+    /// Adds a trial that steps code for `arch`.
+    pub fn add_for(
+        &mut self,
+        arch: Arch,
+        name: impl Into<String>,
+        tools: &[&str],
+        test: impl FnOnce() + Send + 'static,
+    ) {
+        if arch == Arch::HOST {
+            self.add(name, tools, test);
+        } else if runner().is_some() {
+            self.skip(name, "a cross build steps only its own architecture");
+        } else if arch == Arch::X86_64 {
+            self.skip(name, "x86_64 code needs an x86_64 host");
+        } else {
+            self.add(name, &[&[&*format!("qemu-{arch}")], tools].concat(), test);
+        }
+    }
+
     /// Lists a trial that cannot run on this kind of host.
     pub fn skip(&mut self, name: impl Into<String>, reason: &'static str) {
         let name = name.into();
@@ -133,8 +162,12 @@ impl Trials {
 
     pub fn run(self) -> ! {
         let arguments = Arguments::from_args();
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
         for (name, reason) in self.skipped.iter().filter(|_| !arguments.list && !arguments.exact) {
-            eprintln!("skipping {name}: {reason}");
+            by_reason.entry(reason).or_default().push(name);
+        }
+        for (reason, names) in by_reason {
+            eprintln!("skipping {} of these, such as {}: {reason}", names.len(), names[0]);
         }
         libtest_mimic::run(&arguments, self.trials).exit()
     }

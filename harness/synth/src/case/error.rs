@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use miette::{Diagnostic, NamedSource, SourceSpan};
 
+use super::syntax::PREFIX;
+
 /// A mistake in a case. It prints as `file:line: message`; miette also shows
 /// the source.
 #[derive(Clone, Debug, Diagnostic, thiserror::Error)]
@@ -58,12 +60,18 @@ impl Source {
         self.text.inner()
     }
 
+    /// The parser's span as a part of the text.
+    fn own(&self, span: SourceSpan) -> SourceSpan {
+        let place = |offset: usize| self.text().floor_char_boundary(offset.saturating_sub(PREFIX.len()));
+        (place(span.offset())..place(span.offset() + span.len())).into()
+    }
+
     pub fn line(&self, span: SourceSpan) -> u32 {
-        self.line_starts.partition_point(|start| *start <= span.offset()) as u32
+        self.line_starts.partition_point(|start| *start <= self.own(span).offset()) as u32
     }
 
     pub fn error(&self, span: SourceSpan, message: impl Into<String>) -> CaseError {
-        let line = self.line(span);
+        let (line, span) = (self.line(span), self.own(span));
         // The excerpt goes to a terminal, so it must be short and hold no
         // control character.
         let start = self.line_starts[(line as usize).saturating_sub(2)];

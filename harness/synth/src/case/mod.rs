@@ -2,9 +2,9 @@
 
 mod error;
 mod interpret;
-mod nesting;
 mod node;
 mod parse;
+mod syntax;
 
 use miette::SourceSpan;
 

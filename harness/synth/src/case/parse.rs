@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::thread;
 
-use kdl::{KdlDocument, KdlEntry, KdlNode, KdlValue};
+use kdl::{KdlEntry, KdlNode, KdlValue};
 use miette::SourceSpan;
 
 use super::node::Node;
 use super::{
-    Action, Case, CaseError, Condition, Function, Held, Name, Source, Statement, Survey, Way, nesting,
+    Action, Case, CaseError, Condition, Function, Held, Name, Source, Statement, Survey, Way, syntax,
 };
 
 const STATEMENTS: [&str; 12] = [
@@ -50,27 +50,20 @@ pub(super) fn parse(source: Source) -> Result<(Case, Vec<Expect>), CaseError> {
             source.error((0, 0).into(), format!("a case may have at most {} MiB", Case::LARGEST >> 20))
         );
     }
+    let prepared = syntax::prepare(&source)?;
     // The KDL parser takes much stack for each level of nesting.
-    let stack = (1 << 20) + (nesting::check(&source)? << 16);
+    let stack = (1 << 20) + (prepared.depth << 16);
     thread::scope(|scope| {
-        let parser = thread::Builder::new().stack_size(stack).spawn_scoped(scope, || parse_document(&source));
+        let parser = thread::Builder::new()
+            .stack_size(stack)
+            .spawn_scoped(scope, || parse_document(&source, &prepared.parse(&source)?));
         let parser = parser
             .map_err(|error| source.error((0, 0).into(), format!("cannot start the parser: {error}")))?;
         parser.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
-fn parse_document(source: &Source) -> Result<(Case, Vec<Expect>), CaseError> {
-    let document = KdlDocument::parse_v2(source.text()).map_err(|error| {
-        let first = error.diagnostics.first();
-        let detail = first.and_then(|first| first.message.as_deref()).unwrap_or("unexpected text");
-        let error =
-            source.error(first.map_or((0, 0).into(), |first| first.span), format!("not valid KDL: {detail}"));
-        match first.and_then(|first| first.help.clone()) {
-            Some(help) => error.help(help),
-            None => error,
-        }
-    })?;
+fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expect>), CaseError> {
     let mut parser = Parser {
         source,
         names: Vec::new(),
@@ -80,7 +73,7 @@ fn parse_document(source: &Source) -> Result<(Case, Vec<Expect>), CaseError> {
         held: 0,
     };
     let (mut definitions, mut expects, mut unwind_tables) = (Vec::new(), Vec::new(), true);
-    for mut node in document.nodes().iter().map(|node| Node::new(source, node)) {
+    for mut node in Node::new(source, document).block().iter().map(|node| Node::new(source, node)) {
         match node.keyword() {
             "fn" => definitions.push((parser.declare(&mut node)?, node)),
             "expect" => expects.push(node),
@@ -218,6 +211,9 @@ impl<'a> Parser<'a> {
             "hold" => self.hold(node)?,
             "call" => {
                 let way = match (node.flag("indirect", false)?, node.flag("patchable", false)?) {
+                    (true, true) => {
+                        return Err(node.error("a patchable call is indirect already; choose one"));
+                    }
                     (_, true) => Way::Patchable,
                     (true, _) => Way::Indirect,
                     _ => Way::Direct,

@@ -73,8 +73,9 @@ pub(crate) struct Truth {
     recent: VecDeque<Step>,
     /// How many of them ran in a straight line, the last included.
     straight: usize,
-    /// In that line the stack pointer was loaded with a much lower value.
-    switched_down: bool,
+    /// In that line the stack pointer was loaded with a much lower value than
+    /// this, and has stayed there.
+    switched_down_from: Option<u64>,
     /// Places that control has returned to or left suspended, with their
     /// callers. `longjmp` and context switches land on these.
     landings: HashMap<Frame, Stack>,
@@ -92,7 +93,7 @@ impl Truth {
             eras,
             recent,
             straight: 0,
-            switched_down: false,
+            switched_down_from: None,
             landings,
             damage,
         })
@@ -145,13 +146,14 @@ impl Truth {
                 self.change(self.stack.with(Frame { pc: next, sp: before.sp }, false));
                 self.damage.called(&stop, &self.stack);
             } else if went_on {
-                self.switched_down |= decoded.kind == Kind::LoadsSp
-                    && before.sp.saturating_sub(step.frame.sp) > SMALLEST_SWITCH;
+                let from = self.switched_down_from.or((decoded.kind == Kind::LoadsSp).then_some(before.sp));
+                self.switched_down_from =
+                    from.filter(|from| from.saturating_sub(step.frame.sp) > SMALLEST_SWITCH);
             } else {
                 if matches!(decoded.kind, Kind::Return | Kind::IndirectJump | Kind::SystemCall) {
                     handover = self.arrive(step.frame, decoded.kind);
                 }
-                (self.straight, self.switched_down) = (0, false);
+                (self.straight, self.switched_down_from) = (0, None);
             }
         }
         self.damage.inspect(&stop, &self.stack);
@@ -179,7 +181,7 @@ impl Truth {
     fn change(&mut self, stack: Stack) {
         self.stack = stack;
         self.recent.clear();
-        self.switched_down = false;
+        self.switched_down_from = None;
     }
 
     fn begin_era(&mut self, origin: Option<u64>) {
@@ -199,7 +201,7 @@ impl Truth {
         // With a link register, a function that has no frame shares its
         // caller's stack pointer.
         let has_left = here.sp > caller.sp || (here.sp == caller.sp && self.arch.link().is_none());
-        if by == Kind::IndirectJump && !has_left && !self.switched_down {
+        if by == Kind::IndirectJump && !has_left && self.switched_down_from.is_none() {
             return None;
         }
         if by == Kind::Return && caller.pc == here.pc && !self.landings.contains_key(&here) {
@@ -211,10 +213,12 @@ impl Truth {
             let near = |(frame, _): &(Frame, Stack)| {
                 here.sp.checked_sub(frame.sp).is_some_and(|above| above <= LARGEST_ARGUMENTS)
             };
-            self.stack.unwindings().filter(near).last().map(|(_, older)| older)
+            let (frame, older) = self.stack.unwindings().filter(near).last()?;
+            // Above the oldest known frame may lie one that we have never seen.
+            (frame.sp == here.sp || older.callers().next().is_some()).then_some(older)
         };
         let known = || self.landings.get(&here).cloned();
-        if has_left || self.switched_down {
+        if has_left || self.switched_down_from.is_some() {
             // A landing pad may follow a call that an earlier activation left
             // suspended, so a live frame with this very stack pointer goes first.
             let is_live = self.stack.callers().any(|frame| frame.sp == here.sp);
@@ -226,11 +230,11 @@ impl Truth {
     }
 
     fn arrive_without_callers(&mut self, here: Frame, by: Kind) -> Option<Handover> {
-        if by == Kind::IndirectJump && !self.switched_down {
+        if by == Kind::IndirectJump && self.switched_down_from.is_none() {
             return None;
         }
         match (self.landings.get(&here).cloned(), self.stack.base) {
-            (None, Base::Older { era, returned }) if !self.switched_down => {
+            (None, Base::Older { era, returned }) if self.switched_down_from.is_none() => {
                 if returned == self.eras[era].confirmed.len() {
                     self.eras[era].confirmed.push(here);
                 }

@@ -3,6 +3,7 @@
 use super::Analysis;
 use super::blocks::{Exhausted, Role};
 use super::state::State;
+use super::value::Value;
 use crate::lift::{Flow, Instruction, Op, Place, TEMPORARY, lift};
 use crate::{Address, Code, Pc, PcKind};
 
@@ -28,6 +29,7 @@ impl Analysis<'_> {
         self.workspace.blocks.clear();
         self.workspace.loads.clear();
         self.literals.clear();
+        self.lost_paths = false;
         self.budget = self.effort;
         for start in starts {
             self.workspace.blocks.arrive(
@@ -67,6 +69,12 @@ impl Analysis<'_> {
             }
             self.budget = self.budget.checked_sub(1).ok_or(Exhausted)?;
             let Some(instruction) = self.fetch(code, at) else { return Ok(()) };
+            // Only a prologue pushes the link register. If a call has overwritten
+            // it, that call never returns and this is the next function.
+            let abi = self.home.abi;
+            if abi.link.is_some_and(|link| state.get(link).is_none() && instruction.pushes(link, abi.sp)) {
+                return Ok(());
+            }
             let Some(next) = self.run_conditionally(quest, at, &instruction, &mut state)? else {
                 return Ok(());
             };
@@ -153,6 +161,12 @@ impl Analysis<'_> {
         if flow == Flow::Call || ops.iter().any(|op| matches!(op, Op::Flags { .. })) {
             next.mode.impossible_flags = 0;
         }
+        let is_followed = match flow {
+            Flow::Jump(target) | Flow::Branch { target, .. } => self.home.extent.contains(&target.address),
+            Flow::JumpIndirect | Flow::JumpThrough(_) | Flow::Table(_) => false,
+            _ => true,
+        };
+        self.lost_paths |= !is_followed && state.sp() != Some(Value::initial(state.abi().sp));
         match flow {
             Flow::Next => return Ok(Some(next)),
             Flow::Branch { target, if_equal: Some(true) } => {
@@ -170,6 +184,18 @@ impl Analysis<'_> {
             }
             Flow::Call => return Ok(self.call(quest, next, state)?.then_some(next)),
             Flow::Jump(target) => self.jump(quest, target, state)?,
+            // The table's length is unknown. Its arms share a frame, so the first
+            // stands for all.
+            Flow::Table(size) => {
+                if let Ok(halfwords) = self.target.memory.unsigned(next.address, size.into()) {
+                    self.footprint.insert(next.address.0..next.address.0 + u64::from(size));
+                    self.jump(
+                        quest,
+                        Place { address: Address(next.address.0 + 2 * halfwords), ..next },
+                        state,
+                    )?;
+                }
+            }
             _ if matches!(quest, Quest::Reach(_)) => {}
             Flow::Return(from) => {
                 state.execute(Op::Set { to: TEMPORARY, from, offset: 0 }, &mut self.workspace.loads);

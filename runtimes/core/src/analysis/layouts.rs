@@ -64,13 +64,27 @@ pub(super) fn caller_sp(state: &State) -> Value {
     Value { symbol: Symbol::Register(state.abi().sp), offset: state.abi().pushed_by_call() }
 }
 
+/// The register that points at a saved copy of itself or of the return address,
+/// in a state that began at a function's entry.
+pub(super) fn frame_pointer(state: &State) -> Option<Reg> {
+    state.abi().frame_pointers.iter().find(|reg| {
+        let mut record = core::iter::once(*reg).chain(state.abi().link);
+        record.any(|saved| {
+            state.slot_holding(Value::initial(saved)).is_some_and(|slot| Some(slot) == state.get(*reg))
+        })
+    })
+}
+
 /// The layout where a path *ended* in `state`, given that it began at a
 /// function's entry.
 pub(super) fn after(state: &State) -> Option<Layout> {
     let abi = state.abi();
     let caller_sp = caller_sp(state);
     let all = || RegSet(u32::MAX).iter();
-    let (base, offset) = core::iter::once(abi.sp)
+    // An unseen path may move the stack pointer, but not a frame pointer.
+    let (base, offset) = frame_pointer(state)
+        .into_iter()
+        .chain([abi.sp])
         .chain(abi.frame_pointers.iter())
         .chain(all())
         .find_map(|reg| Some((reg, caller_sp.minus(state.get(reg)?)?)))?;

@@ -2,8 +2,8 @@
 //!
 //! Code is only ever decoded forwards, from an instruction that is known to be
 //! one. No prologue is matched against a pattern, so any order of saves and
-//! stack adjustments is understood. A layout depends on the code alone, never
-//! on a sample's registers, so it can be cached.
+//! stack adjustments is understood. A layout holds for every visit to its pc,
+//! whatever a sample's registers are, so it can be cached.
 
 mod blocks;
 mod explore;
@@ -16,7 +16,7 @@ use arrayvec::ArrayVec;
 use self::blocks::{Block, Blocks, Role};
 use self::explore::Quest;
 use self::state::State;
-use self::value::{Loads, Value};
+use self::value::Loads;
 use crate::lift::TEMPORARY;
 use crate::runtime::{Owned, Target};
 use crate::spans::Spans;
@@ -53,6 +53,9 @@ pub(crate) struct Analysis<'a> {
     /// The most instructions that one exploration may run, and how many are left.
     pub effort: u32,
     budget: u32,
+    /// The latest exploration left the code by a jump that it could not follow,
+    /// with a frame built. What runs there may come back with another frame.
+    pub lost_paths: bool,
     /// Some of the constants that lie among the code. They may follow a call
     /// that never returns.
     literals: ArrayVec<Address, 32>,
@@ -72,6 +75,7 @@ impl<'a> Analysis<'a> {
             workspace,
             effort: 100_000,
             budget: 0,
+            lost_paths: false,
             literals: ArrayVec::new(),
             footprint: Footprint::default(),
             unreadable: None,
@@ -98,9 +102,19 @@ impl<'a> Analysis<'a> {
         Some(layout)
     }
 
+    /// The last resorts, for code that has no table and no certain entry.
+    pub fn guess(&mut self, pc: Pc) -> Option<Layout> {
+        self.run_through_calls(pc).or_else(|| {
+            let state = self.state_at(pc, &[self.home.likely_entry])?.clone();
+            // Code that is entered by a jump may pop what the jumper pushed.
+            let has_left = state.has_popped_link(&self.workspace.loads);
+            layouts::after(&state).or_else(|| has_left.then(|| self.home.abi.entry_layout()))
+        })
+    }
+
     /// Runs ahead as if every call came back. What follows a call that does not
     /// can be anything, so all the returns that are found must agree.
-    pub fn run_through_calls(&mut self, pc: Pc) -> Option<Layout> {
+    fn run_through_calls(&mut self, pc: Pc) -> Option<Layout> {
         let mut state = State::initial(self.home.abi);
         if pc.kind == PcKind::Returned {
             state.call();
@@ -120,11 +134,11 @@ impl<'a> Analysis<'a> {
 
     /// Follows the branches from the code's entries to `pc`.
     pub fn follow_entries(&mut self, pc: Pc) -> Option<Layout> {
-        layouts::after(self.state_at(pc)?)
+        layouts::after(self.state_at(pc, &self.home.entries)?)
     }
 
-    fn state_at(&mut self, pc: Pc) -> Option<&State> {
-        let entries = self.home.entries.into_iter().flatten();
+    fn state_at(&mut self, pc: Pc, entries: &[Option<Pc>]) -> Option<&State> {
+        let entries = entries.iter().flatten().copied();
         self.explore(Quest::Reach(pc), entries, &State::at_entry(self.home.abi)).ok()?;
         let fits_flags =
             |goal: &&Block| goal.place.mode.impossible_flags | pc.mode.impossible_flags != u16::MAX;
@@ -164,12 +178,6 @@ pub fn frame_pointer_delta(
     workspace: &mut Workspace,
 ) -> Option<i32> {
     let mut analysis = Analysis::of_code(Target { runtimes: &[], memory }, code, workspace);
-    let state = analysis.state_at(pc)?;
-    code.abi.frame_pointers.iter().find_map(|reg| {
-        let pointer = state.get(reg)?;
-        let mut record = core::iter::once(reg).chain(code.abi.link);
-        record
-            .any(|saved| state.slot_holding(Value::initial(saved)) == Some(pointer))
-            .then(|| layouts::caller_sp(state).minus(pointer))?
-    })
+    let state = analysis.state_at(pc, &code.entries)?;
+    layouts::caller_sp(state).minus(state.get(layouts::frame_pointer(state)?)?)
 }

@@ -5,6 +5,8 @@
 
 mod aarch64;
 mod arm;
+#[cfg(test)]
+mod tests;
 mod x86_64;
 
 use core::ops::Range;
@@ -56,6 +58,9 @@ pub(crate) enum Flow {
     Jump(Place),
     /// Jumps to the address stored in this word.
     JumpThrough(Address),
+    /// Thumb's `tbb` and `tbh`: jumps by an entry, of this many bytes, of the table
+    /// that follows.
+    Table(u8),
     /// Jumps to a register: a tail call, a return or an arm of a switch.
     JumpIndirect,
     /// Calls something. The operations leave out the link and its push.
@@ -79,6 +84,8 @@ pub(crate) struct Instruction {
     pub next: Place,
     pub ops: ArrayVec<Op, 20>,
     pub flow: Flow,
+    /// On arm, the target of a direct call.
+    pub callee: Option<Place>,
     /// On arm, the values of NZCV at which it runs, one bit for each.
     pub condition: Option<u16>,
 }
@@ -95,7 +102,7 @@ struct Access<'a> {
 
 impl Instruction {
     fn new(next: Place) -> Self {
-        Self { next, ops: ArrayVec::new(), flow: Flow::Next, condition: None }
+        Self { next, ops: ArrayVec::new(), flow: Flow::Next, callee: None, condition: None }
     }
 
     fn push(&mut self, op: Op) {
@@ -138,6 +145,11 @@ impl Instruction {
             Some(offset) if writeback => self.push(Op::Set { to: base, from: base, offset }),
             _ => self.clobber(writeback.then_some(base)),
         }
+    }
+
+    /// Whether it pushes `reg`, as a prologue does.
+    pub fn pushes(&self, reg: Reg, sp: Reg) -> bool {
+        self.writes(sp) && self.ops.iter().any(|op| matches!(op, Op::Store { from, .. } if *from == reg))
     }
 
     /// Whether it may give `reg` a new value.

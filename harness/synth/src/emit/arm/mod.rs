@@ -3,6 +3,8 @@
 
 mod encoding;
 mod relocation;
+#[cfg(test)]
+mod tests;
 
 use framecheck_recording::Arch;
 

@@ -10,7 +10,7 @@ pub(super) fn lift(bytes: &[u8], at: Place) -> Option<Instruction> {
     let is_miscellaneous = word & 0x0190_0000 == 0x0100_0000;
     match bits(word, 27, 25) {
         // Without a condition: blx, vector loads and stores, hints and barriers.
-        0b101 if l.condition == 15 => l.out.flow = Flow::Call,
+        0b101 if l.condition == 15 => l.call(signed(word, 23, 0) * 4 + 2 * i32::from(bit(word, 24)), true),
         0b010 if l.condition == 15 && word & 0x0110_0000 == 0 => l.vector_access(word),
         0b000..=0b100 if l.condition == 15 => {}
 
@@ -41,7 +41,7 @@ pub(super) fn lift(bytes: &[u8], at: Place) -> Option<Instruction> {
             (bit(word, 23), bit(word, 24)),
             bit(word, 21),
         ),
-        0b101 if bit(word, 24) => l.out.flow = Flow::Call,
+        0b101 if bit(word, 24) => l.call(signed(word, 23, 0) * 4, false),
         0b101 => l.branch(signed(word, 23, 0) * 4),
         // svc
         0b111 if bit(word, 24) => l.clobber(0),
@@ -109,6 +109,8 @@ fn data(l: &mut Lifter, word: u32) {
     let constant = bit(word, 25).then(|| bits(word, 7, 0).rotate_right(2 * bits(word, 11, 8)));
     let unshifted = (word & 0x0200_0ff0 == 0).then(|| bits(word, 3, 0));
     match (operation, constant, unshifted) {
+        // A switch. Its first arm stands for all, since they share a frame.
+        (0b0100, None, _) if (to, left) == (PC, PC) => l.out.flow = Flow::Jump(l.relative(0)),
         (0b0010 | 0b0100, Some(amount), _) => l.add(to, left, amount, operation == 0b0010),
         (0b0010 | 0b0100, _, Some(right)) => l.combine(to, left, right, operation == 0b0010),
         (0b1101, Some(value), _) => l.constant(to, value),

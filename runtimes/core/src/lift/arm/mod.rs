@@ -64,6 +64,16 @@ impl Lifter {
         };
     }
 
+    /// `bl`, or `blx` with a constant target.
+    fn call(&mut self, offset: i32, thumb: bool) {
+        let Address(target) = self.relative(offset).address;
+        self.out.callee = Some(Place {
+            address: Address(if thumb { target } else { target & !3 }),
+            mode: Mode::arm(thumb),
+        });
+        self.out.flow = Flow::Call;
+    }
+
     /// `bx`.
     fn exchange(&mut self, to: u32) {
         self.out.flow = match to {

@@ -155,7 +155,7 @@ fn data(l: &mut Lifter, word: u32, constant: Option<u32>, unshifted: Option<u32>
     match (operation, constant, unshifted) {
         (0b1101, _, Some(right)) if to == PC => return l.compare(left, right),
         // tst, teq, cmn, cmp
-        _ if to == PC => {}
+        (0b0000 | 0b0100 | 0b1000 | 0b1101, ..) if to == PC && bit(word, 20) => {}
         (0b1000 | 0b1101, Some(amount), _) => l.add(to, left, amount, operation == 0b1101),
         (0b1000 | 0b1101, _, Some(right)) => l.combine(to, left, right, operation == 0b1101),
         (0b0010, Some(value), _) if left == PC => l.constant(to, value),
@@ -168,15 +168,15 @@ fn data(l: &mut Lifter, word: u32, constant: Option<u32>, unshifted: Option<u32>
 
 fn control(l: &mut Lifter, word: u32) {
     let (sign, j1, j2) = (bits(word, 26, 26), bits(word, 13, 13), bits(word, 11, 11));
+    let far = sign << 23
+        | (1 ^ j1 ^ sign) << 22
+        | (1 ^ j2 ^ sign) << 21
+        | bits(word, 25, 16) << 11
+        | bits(word, 10, 0);
     if bit(word, 14) {
-        l.out.flow = Flow::Call;
+        l.call(signed(far, 23, 0) * 2, bit(word, 12));
     } else if bit(word, 12) {
-        let field = sign << 23
-            | (1 ^ j1 ^ sign) << 22
-            | (1 ^ j2 ^ sign) << 21
-            | bits(word, 25, 16) << 11
-            | bits(word, 10, 0);
-        l.branch(signed(field, 23, 0) * 2);
+        l.branch(signed(far, 23, 0) * 2);
     } else if bits(word, 25, 23) != 0b111 {
         l.condition = bits(word, 25, 22);
         l.branch(
@@ -200,8 +200,9 @@ fn pair_or_exclusive(l: &mut Lifter, word: u32) {
         let amount = 4 * bits(word, 7, 0).cast_signed();
         let offset = Some(if bit(word, 23) { amount } else { -amount });
         l.access(load, (&[first, second], 4), bits(word, 19, 16), offset, (bit(word, 24), bit(word, 21)));
+    } else if word & 0xffff_ffe0 == 0xe8df_f000 {
+        l.out.flow = Flow::Table(1 + u8::from(bit(word, 4)));
     } else if load {
-        // tbb and tbh have the pc as their first register.
         l.clobber(first);
         l.clobber_unless_absent(second);
     } else {

@@ -1,0 +1,67 @@
+//! The steppers share nothing but the image, so each checks the others.
+
+use std::ops::ControlFlow;
+
+use framecheck::built_in_cases;
+use framecheck_recording::{Arch, Image};
+use framecheck_synth::DIALECTS;
+use framecheck_trace::{Seen, Stepper, step_image};
+
+use crate::support::{Trials, runner};
+
+pub fn add(trials: &mut Trials) {
+    let host = Arch::HOST;
+    let name = format!("{host}::steppers::in-process-and-ptrace-agree");
+    if runner().is_some() || host == Arch::Arm {
+        trials.skip(name, "neither QEMU nor arm Linux can single-step by ptrace");
+    } else {
+        trials.add(name, &[], || agree(Stepper::Ptrace));
+    }
+    let name = format!("{host}::steppers::in-process-and-gdbstub-agree");
+    if host == Arch::X86_64 {
+        trials.skip(name, "this needs a build for an ARM target; ci/qemu makes one");
+    } else {
+        trials.add(name, &[&format!("qemu-{host}")], || agree(Stepper::GdbStub));
+    }
+}
+
+/// For each stop: the pc, the registers, the stack from a little below its
+/// pointer, and the true callers. Authentication codes differ by process.
+fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
+    let (arch, mut stops) = (image.process.arch, Vec::new());
+    let mut visit = |Seen { stop, stack, .. }: Seen<'_>| {
+        let addresses = (stop.frame().sp - 192..image.stack.end).step_by(arch.word()).take(128);
+        let memory = addresses.map(|address| stop.memory.word(arch, address).unwrap());
+        // x86_64's `syscall` copies the flags, with ptrace's trap flag, to r11.
+        let registers =
+            stop.registers.general.into_iter().enumerate().map(|(number, value)| match (arch, number) {
+                (Arch::X86_64, 11) => value | 0x100,
+                (Arch::Aarch64, _) => arch.strip(value),
+                _ => value,
+            });
+        let memory = memory.map(|value| if arch == Arch::Aarch64 { arch.strip(value) } else { value });
+        let callers = stack.callers().flat_map(|frame| [frame.pc, frame.sp]);
+        stops.push(
+            [stop.registers.pc, stop.is_thumb().into()]
+                .into_iter()
+                .chain(registers)
+                .chain(memory)
+                .chain(callers)
+                .collect(),
+        );
+        ControlFlow::Continue(())
+    };
+    step_image(image, stepper, &mut visit).unwrap();
+    stops
+}
+
+fn agree(other: Stepper) {
+    for file in built_in_cases() {
+        let image = DIALECTS[0].build(&file.parse().unwrap(), Arch::HOST).unwrap().image;
+        let (ours, theirs) = (stops(&image, Stepper::InProcess), stops(&image, other));
+        for (number, (ours, theirs)) in ours.iter().zip(&theirs).enumerate() {
+            assert_eq!(ours, theirs, "stop {number} of {}", file.name);
+        }
+        assert!(ours.len() == theirs.len() && ours.len() > 10, "{}", file.name);
+    }
+}

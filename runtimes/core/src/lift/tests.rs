@@ -1,0 +1,133 @@
+//! The ARM lifters against capstone, on random instructions.
+
+extern crate std;
+
+use std::format;
+use std::string::String;
+use std::vec::Vec;
+
+use capstone::Capstone;
+use capstone::arch::{BuildsCapstone, arm, arm64};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{Rng, SeedableRng};
+
+use super::{Flow, Instruction, Place, lift};
+use crate::{Address, Arch, Mode, RegSet, Region};
+
+const START: Address = Address(0x1000_0000);
+
+/// The registers that an instruction writes, as far as its text shows: the first
+/// operand of most, the list of a load, and a base that is stepped.
+fn written(mnemonic: &str, operands: &str) -> Vec<String> {
+    let starts = |prefixes: &str| prefixes.split(' ').any(|prefix| mnemonic.starts_with(prefix));
+    let words = |text: &str| {
+        text.split([',', ' ', '{', '}', '!', '[', ']'])
+            .filter(|word| !word.is_empty())
+            .map(String::from)
+            .collect::<Vec<_>>()
+    };
+    let (data, address) =
+        operands.split_once('[').filter(|(data, _)| data.ends_with(' ')).unwrap_or((operands, ""));
+    let steps = address.ends_with('!') || address.contains("], ");
+    let mut found: Vec<_> = words(address).into_iter().take(steps.into()).collect();
+    if starts("push pop vpush vpop") {
+        found.push("sp".into());
+    }
+    if starts("ldm stm vldm vstm") {
+        found.extend(words(data).into_iter().take(data.contains('!').into()));
+        found.extend(words(data).into_iter().skip(1).filter(|_| starts("ldm")));
+    } else if starts("pop ldp ldnp ldrd ldxp ldaxp") {
+        found.extend(words(data));
+    } else if starts("ldadd ldclr ldeor ldset ldsm ldum") || (starts("swp") && !data.starts_with('r')) {
+        found.extend(words(data).into_iter().skip(1).filter(|word| word.starts_with(['x', 'w'])));
+    } else if starts("strex stx stlx")
+        || !starts("pl st push cmp cmn tst teq ccm cb tb bx bl br ret pac aut xpac rmif setf cterm")
+    {
+        found.extend(words(data).into_iter().take(1));
+    }
+    found
+}
+
+/// The lifter's name for a register as capstone spells it.
+fn canonical(name: &str) -> String {
+    match name {
+        "sb" => "r9".into(),
+        "sl" => "r10".into(),
+        "fp" => "r11".into(),
+        "ip" => "r12".into(),
+        "wsp" => "sp".into(),
+        _ => name.replacen('w', "x", 1),
+    }
+}
+
+fn disagreement(arch: Arch, lifted: &Instruction, mnemonic: &str, operands: &str) -> bool {
+    let target = match lifted.flow {
+        Flow::Branch { target, .. } => Some(target),
+        Flow::Jump(target) if operands.starts_with('#') => Some(target),
+        _ => lifted.callee,
+    };
+    let is_lost = |name: &String| {
+        RegSet(u32::MAX)
+            .iter()
+            .any(|reg| arch.register_name(reg) == Some(&canonical(name)) && !lifted.writes(reg))
+    };
+    // The architecture leaves the rest undefined when they write the pc.
+    let may_branch = ["mov", "add", "sub", "pop", "ldm", "ldr", "ldr.w"].contains(&mnemonic);
+    let written = written(mnemonic, operands);
+    target.is_some_and(|target| !operands.ends_with(&format!("#{}", target.address)))
+        || (lifted.flow == Flow::Next
+            && written.iter().any(|name| (name == "pc" && may_branch) || is_lost(name)))
+}
+
+#[track_caller]
+fn check(arch: Arch, thumb: bool, capstone: &Capstone) {
+    let (mut random, mut decoded, mut faults) = (Xoshiro256PlusPlus::seed_from_u64(3), 0, Vec::new());
+    for _ in 0..60_000 {
+        // Half of Thumb's instructions are wide.
+        let word = random.next_u32();
+        let bytes = (if thumb && word >> 31 == 1 { word | 0xe800 } else { word }).to_le_bytes();
+        let instructions = capstone.disasm_count(&bytes, START.0, 1).unwrap();
+        let Some(theirs) = instructions.first() else { continue };
+        let (mnemonic, operands) = (theirs.mnemonic().unwrap(), theirs.op_str().unwrap());
+        // Only privileged code, or none, has these.
+        let is_exotic =
+            ["rfe", "srs", "ldc", "stc", "fldm", "fstm"].iter().any(|prefix| mnemonic.starts_with(prefix));
+        if is_exotic
+            || (arch == Arch::Arm
+                && operands.contains("[pc")
+                && (operands.contains("], ") || operands.ends_with('!')))
+        {
+            continue;
+        }
+        let at = Place { address: START, mode: Mode::arm(thumb) };
+        let lifted =
+            lift(arch, &Region { start: START, bytes: &bytes }, at, &(START..Address(START.0 + 4))).unwrap();
+        if lifted.next.address.0 - START.0 != theirs.len() as u64
+            || disagreement(arch, &lifted, mnemonic, operands)
+        {
+            faults.push(format!("{:08x} {mnemonic} {operands}", u32::from_le_bytes(bytes)));
+        }
+        decoded += 1;
+    }
+    assert!(
+        decoded > 15_000 && faults.is_empty(),
+        "{} of {decoded}: {:#?}",
+        faults.len(),
+        &faults[..faults.len().min(25)]
+    );
+}
+
+#[test]
+fn aarch64_misses_no_write_and_no_branch_target() {
+    check(Arch::Aarch64, false, &Capstone::new().arm64().mode(arm64::ArchMode::Arm).build().unwrap());
+}
+
+#[test]
+fn a32_misses_no_write_and_no_branch_target() {
+    check(Arch::Arm, false, &Capstone::new().arm().mode(arm::ArchMode::Arm).build().unwrap());
+}
+
+#[test]
+fn thumb_misses_no_write_and_no_branch_target() {
+    check(Arch::Arm, true, &Capstone::new().arm().mode(arm::ArchMode::Thumb).build().unwrap());
+}
