@@ -78,3 +78,8 @@ pub struct Image {
     /// A run with more stops than this has gone astray.
     pub budget: u64,
 }
+
+impl Image {
+    /// Every image lies within these addresses.
+    pub const ADDRESSES: Range<u64> = 0x1000_0000..0x3000_0000;
+}

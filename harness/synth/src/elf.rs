@@ -19,10 +19,10 @@ use crate::case::Survey;
 const PAGE: u64 = 0x1_0000;
 /// Room for the ELF and program headers.
 const HEADERS: u64 = 0x200;
-pub(crate) const TEXT_ADDRESS: u64 = 0x1000_0000 + HEADERS;
-pub(crate) const DATA_ADDRESS: u64 = 0x2000_0000;
+pub(crate) const TEXT_ADDRESS: u64 = Image::ADDRESSES.start + HEADERS;
+pub(crate) const DATA_ADDRESS: u64 = Image::ADDRESSES.start.midpoint(STACK_END);
 pub(crate) const EXIDX: &str = ".ARM.exidx";
-const STACK_END: u64 = 0x3000_0000;
+const STACK_END: u64 = Image::ADDRESSES.end;
 /// Stack above the first frame, and below the deepest.
 const STACK_MARGIN: u64 = 256;
 

@@ -57,7 +57,7 @@ fn nesting_is_allowed_up_to_its_limit_and_refused_past_it() {
 
 #[test]
 fn long_comments_and_many_errors_take_no_stack() {
-    let comment = format!("fn main /* {} */ {{ /-call f; work 1 }} // {{", "a * b / ".repeat(50_000));
+    let comment = format!("fn main /* {} */ {{ /-call f\n work 1 }} // {{", "a * b / ".repeat(50_000));
     assert!(Case::parse("test.kdl", &comment).is_ok());
     refuses(&format!("fn main\n{}", "= =\n".repeat(20_000)), 2, "not valid KDL");
 }

@@ -77,13 +77,7 @@ impl Decoder {
     }
 
     fn disassemble(&self, bytes: &[u8], address: u64, thumb: bool) -> Option<Instructions<'_>> {
-        let capstone = &self.capstones[usize::from(thumb)];
-        let instructions = capstone.disasm_count(bytes, address, 1).ok()?;
-        // capstone would apply an IT block to whatever it decodes next.
-        if thumb && instructions.first()?.mnemonic()?.starts_with("it") {
-            capstone.disasm_all(&[0x00, 0xbf].repeat(4), 0).ok()?;
-        }
-        Some(instructions)
+        self.capstones[usize::from(thumb)].disasm_count(bytes, address, 1).ok()
     }
 
     /// The instruction that is about to run at `stop`, as text. `name` may

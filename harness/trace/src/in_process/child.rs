@@ -9,6 +9,7 @@ use std::ffi::c_void;
 use std::io::{self, BufWriter, Write};
 use std::num::NonZeroUsize;
 use std::os::unix::net::UnixStream;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{ptr, slice};
 
@@ -17,6 +18,7 @@ use libc::ucontext_t;
 use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect};
 use nix::sys::prctl::set_pdeathsig;
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
 use nix::unistd::{ForkResult, Pid};
 
@@ -41,6 +43,14 @@ pub(super) struct Child<'a> {
     pub out: BufWriter<UnixStream>,
 }
 
+/// Keeps the images' addresses free for every child. A 32-bit process that has
+/// run for a while would have used them.
+static RESERVATION: LazyLock<nix::Result<()>> = LazyLock::new(|| {
+    let (start, length) = (Image::ADDRESSES.start, Image::ADDRESSES.end - Image::ADDRESSES.start);
+    let found = map(start, length, ProtFlags::PROT_NONE)?;
+    if found.addr().get() as u64 == start { Ok(()) } else { Err(Errno::EEXIST) }
+});
+
 static STATE: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 type State<'a> = (Child<'a>, &'a mut Handler<'a>);
 
@@ -57,6 +67,7 @@ pub(super) fn fork<'a>(
             Arch::HOST
         )));
     }
+    (*RESERVATION).doing("reserve the addresses of images")?;
     let mut state: State<'a> = (Child { image, out: BufWriter::with_capacity(wire::BUFFER, out) }, handler);
     // SAFETY: the child makes only system calls and copies, and never returns.
     match unsafe { nix::unistd::fork() }.doing("fork the worker")? {
@@ -87,6 +98,7 @@ extern "C" fn on_signal(signal: i32, _: *mut libc::siginfo_t, raw: *mut c_void) 
 
 fn set_up(image: &Image) -> nix::Result<()> {
     set_pdeathsig(Signal::SIGKILL)?;
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     let data = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
     for (range, protection) in [
         (image.text.range(), data | ProtFlags::PROT_EXEC),
@@ -94,9 +106,12 @@ fn set_up(image: &Image) -> nix::Result<()> {
         (image.stack.clone(), data),
     ] {
         let start = range.start / PAGE * PAGE;
-        if map(start, range.end.next_multiple_of(PAGE) - start, protection)?.addr().get() as u64 != start {
-            return Err(Errno::EEXIST);
-        }
+        let is_reserved = Image::ADDRESSES.contains(&start) && range.end <= Image::ADDRESSES.end;
+        let pages = ptr::NonNull::new(ptr::with_exposed_provenance_mut(start as usize))
+            .filter(|_| is_reserved)
+            .ok_or(Errno::EFAULT)?;
+        // SAFETY: the pages are reserved, so nothing else uses them.
+        unsafe { mprotect(pages, (range.end.next_multiple_of(PAGE) - start) as usize, protection) }?;
     }
     // On the image's stack, a signal frame would overwrite the poison.
     let guard = map(0, 2 * PAGE, data)?;

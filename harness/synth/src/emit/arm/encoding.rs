@@ -73,7 +73,7 @@ impl Assembler<'_> {
 
     /// `constant` must be eight bits at an even position.
     pub(super) fn with_constant(&mut self, operation: Operation, to: Reg, from: Reg, constant: u32) {
-        let shift = if constant < 256 { 0 } else { (24 - constant.leading_zeros()).next_multiple_of(2) };
+        let shift = if constant < 256 { 0 } else { constant.trailing_zeros() & !1 };
         let rotated = ((32 - shift) / 2 % 16) << 8 | constant >> shift;
         let modified = match constant.leading_zeros() {
             24.. => constant,

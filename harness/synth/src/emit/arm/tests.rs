@@ -21,9 +21,13 @@ fn disassemble(thumb: bool, build: impl FnOnce(&mut Program)) -> Vec<String> {
         let bytes = &code.bytes[(note.address - BASE) as usize..][..note.length.into()];
         let decoded = capstone.disasm_all(bytes, note.address).unwrap();
         let [instruction] = &decoded[..] else { panic!("{bytes:02x?} is not one instruction") };
-        format!("{} {}", instruction.mnemonic().unwrap().replace(".w", ""), instruction.op_str().unwrap())
-            .trim()
-            .to_owned()
+        format!(
+            "{} {}",
+            instruction.mnemonic().unwrap().replace(".w", ""),
+            instruction.op_str().unwrap().replace("-0x4]", "-4]")
+        )
+        .trim()
+        .to_owned()
     });
     each.collect()
 }
@@ -68,8 +72,8 @@ fn conditions_go_in_the_instruction_or_in_an_it_block() {
         disassemble(thumb, |program| program.emit(Op::Conditionally(test, ops.clone()))).join("; ")
     };
     assert_eq!(run(false, Test::AtMost), "addls sp, sp, #8; bxls lr");
-    assert_eq!(run(true, Test::AtMost), "itt ls; addls sp, #8; bxls lr");
-    assert_eq!(run(true, Test::Above), "itt hi; addhi sp, #8; bxhi lr");
+    assert_eq!(run(true, Test::AtMost), "itt ls; add sp, #8; bx lr");
+    assert_eq!(run(true, Test::Above), "itt hi; add sp, #8; bx lr");
 }
 
 #[test]

@@ -215,7 +215,8 @@ fn single(l: &mut Lifter, word: u32) {
         (bit(word, 20), bits(word, 19, 16), bits(word, 15, 12), 1 << bits(word, 22, 21));
     let directed = |up, amount: u32| Some(if up { amount.cast_signed() } else { -amount.cast_signed() });
     let (offset, indexing) = match (bit(word, 23) || base == PC, bit(word, 11)) {
-        // A prefetch.
+        // A prefetch, which has no form that steps its base.
+        (false, true) if what == PC && size != 4 && bit(word, 8) => return l.clobber(PC),
         _ if what == PC && size != 4 => return,
         (true, _) => (directed(bit(word, 23), bits(word, 11, 0)), (true, false)),
         (_, true) => (directed(bit(word, 9), bits(word, 7, 0)), (bit(word, 10), bit(word, 8))),
