@@ -49,13 +49,13 @@ __attribute__((noipa)) static void catcher(void) {
 #endif
         between();
     }
-    use(alloca(sink & 15));
+    use(alloca(16 + (sink & 15)));
 }
 
 int main(void) {
     interpret("abacdef");
     realigned(40);
-    use(alloca(sink & 15));
+    use(alloca(16 + (sink & 15)));
     catcher();
     return 0;
 }

@@ -172,6 +172,15 @@ fn the_code_beats_a_table_that_ignores_the_epilogue() {
 }
 
 #[test]
+fn a_call_site_may_keep_its_return_address_in_a_free_register() {
+    let code = code!(pop r10; call rax; jmp r10);
+    let held = |reg| Source::Value(Base::Register(reg), 0);
+    let published = Some(Rule::Layout(Layout::new(Arch::X86_64.abi(), held(RSP), held(Reg(10)))));
+    let runtime = OneFunction { published, ..OneFunction::new(&code) };
+    assert_eq!(runtime.rule(&code, &mut Cache::new(), at(0)), "cfa=rsp+8 ra=[cfa-8] (run ahead)");
+}
+
+#[test]
 fn a_patch_away_from_the_pc_is_noticed_by_default() {
     let [before, after] = [16, 48].map(|size| code!(nop; nop; add rsp, BYTE size; ret));
     let (runtime, mut cache) = (OneFunction::new(&before), Cache::new());

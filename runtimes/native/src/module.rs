@@ -108,13 +108,10 @@ impl Module {
         // A shared library's entry field may point at any function.
         let is_program = file.kind() == ObjectKind::Executable || file.section_by_name(".interp").is_some();
         let entry = loaded(code_address(&file, file.entry()).0);
-        let start =
-            pieces.at(entry).filter(|piece| is_program && piece.fde.is_none()).and_then(|piece| match piece
-                .entry
-            {
-                Some(_) => Some(piece.extent.clone()),
-                None => (abi.arch == Arch::Arm).then(|| entry..Address(entry.0.saturating_add(ARM_START))),
-            });
+        let start = pieces.at(entry).filter(|_| is_program).and_then(|piece| match piece.entry {
+            Some(start) => (start.address == entry).then(|| piece.extent.clone()),
+            None => (abi.arch == Arch::Arm).then(|| entry..Address(entry.0.saturating_add(ARM_START))),
+        });
         let mut called = Vec::new();
         if let Some(text) =
             file.section_by_name(".text").filter(|_| abi.arch == Arch::Arm && file.symbol_table().is_none())

@@ -41,6 +41,13 @@ pub fn add(trials: &mut Trials) {
             );
         }
     }
+    let stripped = || on_arm(Arch::Aarch64, "library", &["-O0", "-s"]);
+    trials.add_for(
+        Arch::Aarch64,
+        "aarch64::c::library-stripped",
+        &[cc(Arch::Aarch64), "qemu-aarch64"],
+        stripped,
+    );
     if Arch::HOST == Arch::X86_64 {
         add_native(trials)
     } else {

@@ -215,15 +215,20 @@ impl Analysis<'_> {
     }
 
     fn call(&mut self, quest: Quest, next: Place, state: &mut State) -> Result<bool, Exhausted> {
-        state.call();
-        match quest {
-            Quest::Landmarks => self.workspace.blocks.arrive(next, Role::CallSite, state)?,
-            Quest::Reach(pc) if pc.kind == PcKind::Returned && pc.address == next.address => {
-                self.workspace.blocks.arrive(next, Role::Goal, state)?;
-            }
-            _ => {}
+        if quest == Quest::Landmarks {
+            // A rule that names a free register vouches that this callee keeps it.
+            state
+                .abi()
+                .link
+                .into_iter()
+                .for_each(|link| state.execute(Op::Clobber(link), &mut self.workspace.loads));
+            return self.workspace.blocks.arrive(next, Role::CallSite, state).map(|()| false);
         }
-        Ok(quest != Quest::Landmarks)
+        state.call();
+        if matches!(quest, Quest::Reach(pc) if pc.kind == PcKind::Returned && pc.address == next.address) {
+            self.workspace.blocks.arrive(next, Role::Goal, state)?;
+        }
+        Ok(true)
     }
 
     fn jump(&mut self, quest: Quest, target: Place, state: &State) -> Result<(), Exhausted> {
