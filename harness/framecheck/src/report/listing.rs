@@ -1,5 +1,5 @@
 //! A case's instructions and stacks, as `show` and the snapshots have them.
-//! Neither holds an address.
+//! Neither varies between runs.
 
 use std::fmt::{self, Display};
 

@@ -1,5 +1,6 @@
 //! The LLVM dialect: llc's frame shapes, stack map version 3 and unwind tables.
 
+mod body;
 mod convention;
 mod frame;
 mod lower;
