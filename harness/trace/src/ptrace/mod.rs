@@ -198,7 +198,7 @@ impl Ptrace {
 /// does takes its leader's id.
 fn former_id(task: Pid, status: &Status) -> Option<Pid> {
     matches!(status, Status::Event(libc::PTRACE_EVENT_EXEC))
-        .then(|| ptrace::getevent(task).map_or(task, |id| Pid::from_raw(id as i32)))
+        .then(|| ptrace::getevent(task).map_or(task, |id| Pid::from_raw(id as _)))
 }
 
 impl Drop for Ptrace {
