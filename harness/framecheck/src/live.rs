@@ -32,9 +32,12 @@ pub fn run_program(
     })?;
     failure.map_or(Ok(()), Err)?;
     let name = Path::new(&launch.program).file_name().unwrap_or_default().to_string_lossy();
-    let runtime = judge.process().map_or("native", runtime_of);
+    let (runtime, version) = judge
+        .names
+        .runtime()
+        .unwrap_or_else(|| (judge.process().map_or("native", runtime_of), "unknown".into()));
     let subject =
-        Subject { case: &name, runtime, version: "unknown", unmet_expects: Vec::new(), functions: &|_| None };
+        Subject { case: &name, runtime, version: &version, unmet_expects: Vec::new(), functions: &|_| None };
     Ok((ending, judge.finish(&eras, &subject).into_iter().map(|(outcome, _)| outcome).collect()))
 }
 

@@ -4,11 +4,10 @@
 
 mod support;
 
-use std::sync::Arc;
 
 use framecheck::unwinder::{Answer, Core, UNWINDERS, Unwinder};
 use framecheck::{CaseFile, CaseRun, Error, Job, Verdict, built_in_cases, report, run_case};
-use framecheck_recording::{Arch, Process, Stop};
+use framecheck_recording::{Arch, Stop};
 use framecheck_synth::{Case, DIALECTS, Dialect};
 use support::{Trials, root};
 
@@ -47,8 +46,8 @@ impl Unwinder for Tempered {
         if self.warm { "warm core" } else { "cold core" }
     }
 
-    fn attach(&mut self, process: &Arc<Process>) -> Result<(), Error> {
-        self.core.attach(process)
+    fn attach(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
+        self.core.attach(stop)
     }
 
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer {

@@ -10,7 +10,7 @@ use framecheck::built_in_cases;
 use framecheck::unwinder::{Answer, Core, Target, Unwinder};
 use framecheck_core::{Rule, Runtime};
 use framecheck_native::Module;
-use framecheck_recording::{Arch, Frame, Image, Process, Stop};
+use framecheck_recording::{Arch, Frame, Image, Stop};
 use framecheck_synth::{Case, DIALECTS};
 use framecheck_trace::{Error, Seen, Stepper, step_image};
 use support::{built_in, run_on_host};
@@ -92,8 +92,8 @@ impl Unwinder for Kept {
         "kept"
     }
 
-    fn attach(&mut self, process: &Arc<Process>) -> Result<(), framecheck::Error> {
-        self.0.lock().unwrap().attach(process)
+    fn attach(&mut self, stop: &Stop<'_>) -> Result<(), framecheck::Error> {
+        self.0.lock().unwrap().attach(stop)
     }
 
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer {

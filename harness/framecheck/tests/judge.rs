@@ -2,11 +2,10 @@
 
 mod support;
 
-use std::sync::Arc;
 
 use framecheck::unwinder::{Answer, Core, End, Unwinder};
 use framecheck::{Error, FrameCounts, Outcome};
-use framecheck_recording::{Process, Stop};
+use framecheck_recording::Stop;
 use support::{Spoiled, built_in, run_on_host};
 
 /// The outcome when every answer of two or more frames is spoiled.
@@ -71,8 +70,8 @@ impl Unwinder for NoRestores {
         "no-restores"
     }
 
-    fn attach(&mut self, process: &Arc<Process>) -> Result<(), Error> {
-        self.0.attach(process)
+    fn attach(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
+        self.0.attach(stop)
     }
 
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer {

@@ -71,7 +71,7 @@ impl Profiler {
         let mut depth = 0;
         while let Ok(Some(frame)) = walk.next_frame() {
             frames[depth] = Frame { pc: frame.context.pc.address.0, sp: frame.sp.0 };
-            let _ = self.llvm.scopes(&memory, &frame.context, &mut |_| {});
+            let _ = self.llvm.scopes(&memory, frame, &mut |_| {});
             depth += 1;
         }
         depth

@@ -25,6 +25,8 @@ pub(crate) enum Kind {
     LoadsSp,
     /// It uses the return address as data, as no function's first one does.
     TakesReturnAddress,
+    /// It lowers the stack pointer and stores there.
+    Push,
     LoadExclusive,
     StoreExclusive,
     #[default]
@@ -200,6 +202,7 @@ fn x86_64(mnemonic: &str, operands: &str) -> Kind {
         "ret" => Kind::Return,
         "jmp" if !operands.starts_with(|c: char| c.is_ascii_digit()) => Kind::IndirectJump,
         "syscall" => Kind::SystemCall,
+        "push" if !operands.contains("[rsp]") => Kind::Push,
         "mov" | "xchg" if operands.starts_with("rsp,") => Kind::LoadsSp,
         _ if mnemonic == "pop" || operands.contains("[rsp]") => Kind::TakesReturnAddress,
         _ => Kind::Other,
@@ -213,6 +216,7 @@ fn aarch64(mnemonic: &str, operands: &str, target: Option<u64>) -> Kind {
         ("svc", _) => Kind::SystemCall,
         ("mov", _) if operands.starts_with("sp,") => Kind::LoadsSp,
         ("mov", _) if operands.ends_with("x30") => Kind::TakesReturnAddress,
+        ("stp" | "str", _) if operands.contains("[sp, #-") && operands.ends_with('!') => Kind::Push,
         _ if starts(&["bl"]) => Kind::Call,
         _ if starts(&["ret"]) => Kind::Return,
         _ if mnemonic == "br" || starts(&["braa", "brab"]) => Kind::IndirectJump,
@@ -227,6 +231,8 @@ fn arm(mnemonic: &str, operands: &str, target: Option<u64>) -> Kind {
     match (mnemonic, target) {
         ("b" | "cbz" | "cbnz", Some(target)) => Kind::Branch(target),
         ("bl" | "blx", _) => Kind::Call,
+        ("push", _) => Kind::Push,
+        ("str", _) if operands.contains("[sp, #-") && operands.ends_with('!') => Kind::Push,
         ("svc", _) => Kind::SystemCall,
         _ if starts(&["pop", "ldm"]) && operands.ends_with("pc}") => Kind::Return,
         _ if matches!((mnemonic, operands), ("bx", "lr") | ("mov", "pc, lr"))

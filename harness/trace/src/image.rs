@@ -56,7 +56,7 @@ pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Res
         if stops > image.budget {
             return Err(Error::Astray(format!("ran past its budget of {} instructions", image.budget)));
         }
-        let wish = visit(truth.observe(Stop { process: &image.process, registers, memory }, false));
+        let wish = visit(truth.observe(Stop { process: &image.process, registers, memory }, false)?);
         Ok(wish.is_continue() && registers.pc != image.last)
     };
     match stepper {

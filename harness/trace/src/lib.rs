@@ -25,4 +25,4 @@ pub use error::Error;
 pub use image::{Stepper, step_image};
 pub use in_process::{Sample, Walker, sample_image};
 pub use program::{Launch, Start, step_program};
-pub use truth::{Base, Era, Handover, Seen, Stack, Visit};
+pub use truth::{Base, Confirmed, Era, Event, Handover, Seen, Stack, Visit};

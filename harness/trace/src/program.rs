@@ -78,7 +78,7 @@ pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, V
     }
     let mut ending = None;
     for taken in 1..=launch.stops {
-        if session.observe(visit).is_break() || taken == launch.stops {
+        if session.observe(visit)?.is_break() || taken == launch.stops {
             break;
         }
         ending = session.step()?;
@@ -125,11 +125,11 @@ impl Session {
         Frame { pc: self.registers.pc, sp: self.registers.general[self.debugger.arch().sp()] }
     }
 
-    fn observe(&mut self, visit: &mut Visit<'_>) -> ControlFlow<()> {
+    fn observe(&mut self, visit: &mut Visit<'_>) -> Result<ControlFlow<()>, Error> {
         let memory = Fetched::new(&*self.debugger);
         let stop = Stop { process: &self.loaded.process, registers: &self.registers, memory: &memory };
         self.leap = self.truth.decoder.leap(&stop);
-        visit(self.truth.observe(stop, self.signalled))
+        self.truth.observe(stop, self.signalled).map(visit)
     }
 
     /// Goes to the next stop.
@@ -185,7 +185,7 @@ impl Session {
             if targets.contains(&self.registers.pc) {
                 return Ok(());
             }
-            let _ = self.observe(&mut |_| ControlFlow::Continue(()));
+            let _ = self.observe(&mut |_| ControlFlow::Continue(()))?;
             // A new thread could reach the function unseen.
             if self.truth.next_kind() == Kind::SystemCall
                 && starts_task(self.debugger.arch(), &self.registers)

@@ -81,7 +81,7 @@ static ARM: Abi = Abi {
 
 impl Arch {
     /// The platform's C convention.
-    pub fn abi(self) -> &'static Abi {
+    pub const fn abi(self) -> &'static Abi {
         match self {
             Self::X86_64 => &X86_64,
             Self::Aarch64 => &AARCH64,

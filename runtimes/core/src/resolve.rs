@@ -2,7 +2,7 @@
 
 use crate::analysis::Analysis;
 use crate::runtime::Owned;
-use crate::{Error, Found, Layout, Memory, Pc, PcKind, Rule};
+use crate::{Convention, Error, Found, Layout, Memory, Pc, PcKind, Rule};
 
 /// Published rules go wrong in prologues and epilogues, which are close to a
 /// call or a return. So a check of one need not run far.
@@ -19,10 +19,13 @@ pub(crate) fn resolve(
     pc: Pc,
 ) -> Result<(Rule, Found), Error> {
     let published = match owner.runtime.landmark(memory, pc)? {
-        Some(rule @ (Rule::Outermost | Rule::Resume)) => return Ok((rule, Found::Published)),
+        Some(rule @ (Rule::Outermost | Rule::Resume | Rule::Patched)) => return Ok((rule, Found::Published)),
         Some(rule) if pc.kind == PcKind::Returned => return Ok((rule, Found::Published)),
         other => other,
     };
+    if let Some(convention) = owner.runtime.convention(memory, pc)? {
+        return by_convention(analysis, pc, convention).ok_or(Error::NoLandmark(pc.address));
+    }
     if published.is_some() {
         analysis.effort = EFFORT_TO_CHECK;
     }
@@ -37,6 +40,18 @@ pub(crate) fn resolve(
         .or(published.map(|rule| (rule, Found::Published)))
         .or_else(|| Some((Rule::Layout(analysis.guess(pc)?), Found::Guessed)))
         .ok_or(Error::NoLandmark(pc.address))
+}
+
+fn by_convention(analysis: &mut Analysis<'_>, pc: Pc, mut convention: Convention) -> Option<(Rule, Found)> {
+    let (arrivals, usual) = (convention.arrivals.take(), convention.usual.take());
+    analysis.convention = Some(convention);
+    let derived = arrivals
+        .and_then(|arrivals| Some((analysis.follow_arrivals(pc, &arrivals)?, Found::FromEntry)))
+        .or_else(|| Some((analysis.run_ahead(pc)?, Found::RunAhead)))
+        .or_else(|| Some((analysis.follow_entries(pc)?, Found::FromEntry)));
+    derived
+        .map(|(layout, found)| (Rule::Layout(layout), found))
+        .or(usual.map(|rule| (rule, Found::Published)))
 }
 
 fn at_interruption(

@@ -18,6 +18,10 @@ pub enum Rule {
     /// The code does not show the caller, which depends on data, as beneath a
     /// signal handler. [`Runtime::resume`](crate::Runtime::resume) finds it.
     Resume,
+    /// The runtime has patched this return address.
+    /// [`Runtime::resume`](crate::Runtime::resume) gives the same frame at its
+    /// original one, and a walk reports only that.
+    Patched,
     /// There is no caller.
     Outermost,
 }
@@ -27,10 +31,11 @@ pub enum Rule {
 pub enum Found {
     /// The runtime's metadata states it.
     Published,
-    /// The code leads to a return or a published call site, with no call
-    /// between.
+    /// The code leads to a return or a published call site, with no call between
+    /// but those that the runtime vouches for.
     RunAhead,
-    /// The code leads here from an entry of the function.
+    /// The code leads here from an entry of the function, or from another place at
+    /// which its frame is known.
     FromEntry,
     /// A guess: the code leads to a return if the calls on the way come back, or
     /// leads here from what is probably an entry.
@@ -150,6 +155,7 @@ impl Rule {
             Self::Layout(layout) => write_layout(f, abi, layout),
             Self::Expression => f.write_str("expression"),
             Self::Resume => f.write_str("saved context"),
+            Self::Patched => f.write_str("patched"),
             Self::Outermost => f.write_str("outermost"),
         })
     }
@@ -173,6 +179,7 @@ fn write_layout(f: &mut fmt::Formatter<'_>, abi: &Abi, layout: &Layout) -> fmt::
     write!(f, "cfa={}{} ra={}", place(layout.caller_sp), signed(layout.bias), place(layout.return_address))?;
     RegSet(abi.preserved.0 & !layout.unchanged.0)
         .iter()
+        .filter(|reg| *reg == abi.fp || layout.get(*reg) != Source::Unknown)
         .try_for_each(|reg| write!(f, " {}={}", name(reg), place(layout.get(reg))))
 }
 

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use crate::{Abi, Address, Context, Error, Memory, Pc, Rule};
+use crate::{Abi, Address, Context, Convention, Error, Frame, Memory, Pc, Rule};
 
 /// One function, stub or other piece of code.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +43,9 @@ pub struct Scope {
 pub enum Precision {
     /// The metadata describes this very instruction.
     Exact,
+    /// The metadata describes an instruction nearby. The function itself is right,
+    /// but what is inlined in it and the positions may not be.
+    Nearest,
     /// The metadata says nothing here, and no scope was reported.
     Absent,
 }
@@ -68,8 +71,17 @@ pub trait Runtime {
     /// As [`Runtime::code_at`].
     fn landmark(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Rule>, Error>;
 
+    /// The conventions of the code at `pc`, or `None` if it follows those of C.
+    ///
+    /// # Errors
+    /// As [`Runtime::code_at`].
+    fn convention(&self, _memory: &dyn Memory, _pc: Pc) -> Result<Option<Convention>, Error> {
+        Ok(None)
+    }
+
     /// The caller of a frame whose rule is [`Rule::Expression`] or
-    /// [`Rule::Resume`], or `None` if the data shows that there is none.
+    /// [`Rule::Resume`], or `None` if the data shows that there is none. For
+    /// [`Rule::Patched`], the frame itself.
     ///
     /// # Errors
     /// Fails if the data is unreadable.
@@ -85,7 +97,7 @@ pub trait Runtime {
     fn scopes(
         &self,
         _memory: &dyn Memory,
-        _frame: &Context,
+        _frame: &Frame,
         _visit: &mut dyn FnMut(Scope),
     ) -> Result<Precision, Error> {
         Ok(Precision::Absent)

@@ -83,12 +83,8 @@ impl<'a> Walk<'a> {
         let context = match &next.rule {
             Rule::Outermost => None,
             Rule::Layout(layout) => Some(layout.apply(next.abi, memory, &callee.context.registers)?),
-            Rule::Expression | Rule::Resume => {
-                let runtime = self.target.runtimes.get(next.runtime);
-                runtime
-                    .ok_or(Error::UnknownCode(callee.context.pc.address))?
-                    .resume(memory, &callee.context)?
-            }
+            Rule::Expression | Rule::Resume => resume(self.target, next, &callee.context)?,
+            Rule::Patched => return Err(Error::Metadata(callee.context.pc.address)),
         };
         let Some(context) = context else { return Ok(None) };
         let caller = locate(next.abi, self.target, self.cache, context, Some(next.found))?;
@@ -106,15 +102,25 @@ impl<'a> Walk<'a> {
     }
 }
 
+fn resume(target: Target<'_>, resolved: &Resolved, frame: &Context) -> Result<Option<Context>, Error> {
+    let runtime = target.runtimes.get(resolved.runtime).ok_or(Error::UnknownCode(frame.pc.address))?;
+    runtime.resume(target.memory, frame)
+}
+
 /// Looks up a frame's owner and rule. `abi` is that of its callee.
 fn locate(
     abi: &Abi,
     target: Target<'_>,
     cache: &mut Cache,
-    context: Context,
+    mut context: Context,
     found: Option<Found>,
 ) -> Result<Frame, Error> {
-    let (next, runtime) = match cache.rule(target, context.pc) {
+    let mut rule = cache.rule(target, context.pc);
+    if let Ok(patched @ Resolved { rule: Rule::Patched, .. }) = &rule {
+        context = resume(target, patched, &context)?.ok_or(Error::Metadata(context.pc.address))?;
+        rule = cache.rule(target, context.pc);
+    }
+    let (next, runtime) = match rule {
         Ok(resolved) => {
             let runtime = Some(resolved.runtime);
             (Ok(resolved), runtime)

@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use framecheck_core::{Address, Code, Context, Error, Memory, Pc, Precision, Rule, Runtime, Scope};
+use framecheck_core::{Address, Code, Context, Error, Frame, Memory, Pc, Precision, Rule, Runtime, Scope};
 use framecheck_native::Module;
 
 use crate::{CallSite, CallSites, Kinds, LoadError, Location, inlining, load};
@@ -83,9 +83,10 @@ impl Runtime for Llvm {
     fn scopes(
         &self,
         memory: &dyn Memory,
-        frame: &Context,
+        frame: &Frame,
         visit: &mut dyn FnMut(Scope),
     ) -> Result<Precision, Error> {
+        let frame = &frame.context;
         let operands = self.call_site(frame.pc).and_then(|site| site.operands());
         let Some(frames) = operands.and_then(|operands| inlining::frames(operands.deopt)) else {
             return Ok(Precision::Absent);

@@ -1,9 +1,9 @@
 //! Compares an answer's machine frames with the truth.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use framecheck_recording::Frame;
-use framecheck_trace::{Base, Era, Stack};
+use framecheck_trace::{Base, Confirmed, Era, Stack};
 
 use super::Verdict;
 use crate::unwinder::{Answer, End};
@@ -74,25 +74,34 @@ pub(super) struct Hindsight<'a> {
     eras: &'a [Era],
     /// For each era, the usual account of its unconfirmed frames.
     usual: HashMap<usize, &'a [Frame]>,
+    /// The eras whose usual account was also given beneath a caller that was compared.
+    backed: HashSet<usize>,
 }
 
 impl<'a> Hindsight<'a> {
     /// `claims` come with the number of stops at which each was made.
     pub fn new(eras: &'a [Era], claims: impl Iterator<Item = (&'a Claim, u64)>) -> Self {
-        let mut hindsight = Self { eras, usual: HashMap::new() };
+        let mut hindsight = Self { eras, usual: HashMap::new(), backed: HashSet::new() };
+        let mut backed = HashSet::new();
         let mut votes: HashMap<(usize, &[Frame]), u64> = HashMap::new();
         for (claim, stops) in claims.filter(|(claim, _)| claim.ends_at.is_some()) {
             if let Some(rest) = hindsight.unconfirmed(claim) {
                 *votes.entry((claim.era, rest)).or_default() += stops;
+                backed.extend(claim.compared.then_some((claim.era, rest)));
             }
         }
         let mut ranked: Vec<_> = votes.into_iter().map(|(account, stops)| (stops, account)).collect();
         ranked.sort_unstable();
         hindsight.usual = ranked.into_iter().map(|(_, account)| account).collect();
+        hindsight.backed = backed
+            .into_iter()
+            .filter(|(era, rest)| hindsight.usual[era] == *rest)
+            .map(|(era, _)| era)
+            .collect();
         hindsight
     }
 
-    fn confirmed(&self, era: usize, returned: usize) -> &'a [Frame] {
+    fn confirmed(&self, era: usize, returned: usize) -> &'a [Confirmed] {
         self.eras[era].confirmed.get(returned..).unwrap_or_default()
     }
 
@@ -103,8 +112,8 @@ impl<'a> Hindsight<'a> {
         if !claim.ends_at.is_none_or(|last| self.eras[claim.era].can_end_at(last)) {
             return None;
         }
-        let is_short = claim.ends_at.is_none() && confirmed.starts_with(&claim.older);
-        claim.older.strip_prefix(confirmed).or(is_short.then_some(&[]))
+        let fits = confirmed.iter().zip(&claim.older).all(|(seen, frame)| seen.fits(*frame));
+        claim.older.get(confirmed.len()..).or(claim.ends_at.is_none().then_some(&[])).filter(|_| fits)
     }
 
     /// The verdict, and whether it rests in part on unconfirmed frames.
@@ -112,7 +121,7 @@ impl<'a> Hindsight<'a> {
         let Some(rest) = self.unconfirmed(claim) else { return (Verdict::Wrong, false) };
         let has_origin = self.eras[claim.era].origin.is_some();
         let confirmed = self.confirmed(claim.era, claim.returned).len();
-        let compared = claim.compared || confirmed > 0;
+        let compared = claim.compared || confirmed > 0 || self.backed.contains(&claim.era);
         let steady = self.usual.get(&claim.era).is_none_or(|usual| {
             if claim.ends_at.is_some() { rest == *usual } else { usual.starts_with(rest) }
         });
@@ -133,6 +142,7 @@ impl<'a> Hindsight<'a> {
     /// The best account of the frames beneath `base`, for a report.
     pub fn beneath(&self, base: Base) -> Vec<Frame> {
         let Base::Older { era, returned } = base else { return Vec::new() };
-        [self.confirmed(era, returned), self.usual.get(&era).copied().unwrap_or_default()].concat()
+        let confirmed = self.confirmed(era, returned).iter().map(|seen| seen.frame);
+        confirmed.chain(self.usual.get(&era).copied().unwrap_or_default().iter().copied()).collect()
     }
 }

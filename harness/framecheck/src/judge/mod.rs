@@ -29,7 +29,7 @@ use crate::unwinder::{Answer, End, Logical, Unwinder};
 pub(crate) struct Subject<'a> {
     pub case: &'a str,
     pub runtime: &'static str,
-    pub version: &'static str,
+    pub version: &'a str,
     pub unmet_expects: Vec<u32>,
     pub functions: FunctionNames<'a>,
 }
@@ -49,6 +49,7 @@ pub(crate) struct Judge<'a> {
     patience: usize,
     stops: u64,
     handover: u64,
+    events: BTreeMap<&'static str, u64>,
 }
 
 impl<'a> Judge<'a> {
@@ -65,6 +66,7 @@ impl<'a> Judge<'a> {
             patience,
             stops: 0,
             handover: 0,
+            events: BTreeMap::new(),
         }
     }
 
@@ -85,6 +87,9 @@ impl<'a> Judge<'a> {
                 moment.is_damaged = true;
             }
         }
+        if let Some(event) = seen.event {
+            *self.events.entry(event.name()).or_default() += 1;
+        }
         self.pronounce(self.patience);
         self.stops += 1;
         let moment = Moment {
@@ -95,7 +100,15 @@ impl<'a> Judge<'a> {
             is_damaged: false,
             logical,
         };
-        let answers = self.unwinders.iter_mut().map(|unwinder| ask(unwinder.as_mut(), &seen.stop)).collect();
+        let answers: Vec<_> =
+            self.unwinders.iter_mut().map(|unwinder| ask(unwinder.as_mut(), &seen.stop)).collect();
+        // Other callers have been named as newest frames, unless they are older than the trace.
+        if self.stops == 1 {
+            answers
+                .iter()
+                .flat_map(|answer| &answer.frames)
+                .for_each(|frame| self.names.note(&seen.stop, frame.pc));
+        }
         Ok(&self.waiting.push_back_mut((moment, answers)).1)
     }
 
@@ -103,11 +116,12 @@ impl<'a> Judge<'a> {
         let decoder = match &self.attached {
             Some((process, decoder)) if Arc::ptr_eq(process, stop.process) => decoder,
             _ => {
-                self.unwinders.iter_mut().try_for_each(|unwinder| unwinder.attach(stop.process))?;
-                self.names.learn(stop.process);
+                self.unwinders.iter_mut().try_for_each(|unwinder| unwinder.attach(stop))?;
+                self.names.learn(stop);
                 &self.attached.insert((stop.process.clone(), Decoder::new(stop.process.arch)?)).1
             }
         };
+        self.names.note(stop, stop.registers.pc);
         self.disassembly.entry(stop.registers.pc).or_insert_with(|| {
             let name = |address| {
                 self.names
@@ -169,7 +183,7 @@ impl<'a> Judge<'a> {
             case: subject.case.into(),
             arch: self.process().map_or(Arch::HOST, |process| process.arch),
             runtime: subject.runtime,
-            version: subject.version,
+            version: subject.version.into(),
             unwinder: unwinder.name().into(),
             stops: self.stops,
             frames,
@@ -177,6 +191,7 @@ impl<'a> Judge<'a> {
             values: panel.values,
             partial: panel.partial,
             handover: self.handover,
+            events: self.events.clone(),
             instructions,
             modules: modules.into_values().collect(),
             unmet_expects: subject.unmet_expects.clone(),

@@ -1,5 +1,6 @@
 //! Verdicts, and their totals as the JSON has them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use framecheck_recording::Arch;
@@ -104,10 +105,10 @@ impl LogicalCounts {
     }
 }
 
-/// The stops in one file's code.
+/// The stops in one file's code, or in one kind of a runtime's generated code.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct ModuleCounts {
-    /// The file's name.
+    /// The file's name, or the kind in square brackets.
     pub module: String,
     /// How many there were.
     pub stops: u64,
@@ -161,7 +162,7 @@ pub struct Outcome {
     /// The runtime.
     pub runtime: &'static str,
     /// Its version, or `unknown`.
-    pub version: &'static str,
+    pub version: String,
     /// The unwinder's name.
     pub unwinder: String,
     /// How many stops there were. Each group of counts adds up to this.
@@ -176,6 +177,8 @@ pub struct Outcome {
     pub partial: u64,
     /// Stops at which two stacks were accepted.
     pub handover: u64,
+    /// How often the stack changed other than by a plain call or return, by kind.
+    pub events: BTreeMap<&'static str, u64>,
     /// Distinct instructions, each by its worst verdict on machine frames.
     pub instructions: FrameCounts,
     /// The stops by the file that they were in.

@@ -29,7 +29,7 @@ fn counted(count: u64, noun: &str) -> String {
 /// The architecture, dialect and unwinder of `outcome`.
 fn cell(outcome: &Outcome) -> String {
     let Outcome { arch, runtime, version, unwinder, .. } = outcome;
-    if *version == "unknown" {
+    if version == "unknown" {
         format!("{arch} {runtime} {unwinder}")
     } else {
         format!("{arch} {runtime}@{version} {unwinder}")

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use framecheck_core::{Address, Arch, Cache, Context, Memory, Mode, Pc, Runtime, Walk};
+use framecheck_hotspot::{AttachError, HotSpot};
 use framecheck_llvm::{Kind, Kinds, Llvm};
 use framecheck_native::{Module, Native};
-use framecheck_recording::{self as recording, Frame, Process, RecordKind, Stop};
+use framecheck_recording::{self as recording, Frame, RecordKind, Stop};
 
 use super::{Answer, End, Logical, MOST_FRAMES, Scope, Unwinder};
 use crate::Error;
@@ -17,6 +18,7 @@ pub struct Core {
     modules: Vec<(recording::Module, Arc<Module>)>,
     native: Native,
     llvm: Llvm,
+    hotspot: Option<HotSpot>,
 }
 
 /// A stop's memory, as the core reads it.
@@ -48,6 +50,24 @@ impl Core {
         (arch, Context { pc: Pc { mode, ..Pc::interrupted(Address(stop.registers.pc)) }, registers })
     }
 
+    /// The adapter for the JVM that is loaded and ready at `stop`, if there is one.
+    ///
+    /// # Errors
+    /// Names what its tables lack.
+    pub fn hotspot(stop: &Stop<'_>) -> Result<Option<HotSpot>, Error> {
+        let attach = |module: &recording::Module| match HotSpot::attach(
+            &module.file,
+            module.bias,
+            &Target(stop.memory),
+        ) {
+            Err(AttachError::NotReady) => None,
+            attached => {
+                attached.map_err(|error| Error::Input(format!("{}: {error}", module.name))).transpose()
+            }
+        };
+        stop.process.modules.iter().find_map(attach).transpose()
+    }
+
     /// The adapter's form of a list of record kinds.
     pub fn kinds(record_kinds: &[(u64, RecordKind)]) -> Kinds {
         let convert = |kind| match kind {
@@ -59,12 +79,21 @@ impl Core {
     }
 }
 
+/// The place of HotSpot's adapter among the runtimes.
+const HOTSPOT: usize = 2;
+
+/// No file holds a JVM's generated code, so the quicker adapters can be asked first.
+fn runtimes<'a>(llvm: &'a Llvm, native: &'a Native, hotspot: Option<&'a HotSpot>) -> Vec<&'a dyn Runtime> {
+    [llvm as &dyn Runtime, native].into_iter().chain(hotspot.map(|it| it as _)).collect()
+}
+
 impl Unwinder for Core {
     fn name(&self) -> &str {
         Self::NAME
     }
 
-    fn attach(&mut self, process: &Arc<Process>) -> Result<(), Error> {
+    fn attach(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
+        let process = stop.process;
         let same =
             |a: &recording::Module, b: &recording::Module| Arc::ptr_eq(&a.file, &b.file) && a.bias == b.bias;
         for (_, gone) in
@@ -83,12 +112,15 @@ impl Unwinder for Core {
             self.modules.push((new.clone(), module));
         }
         self.native = self.modules.iter().map(|(_, module)| module.clone()).collect();
+        if self.hotspot.is_none() {
+            self.hotspot = Self::hotspot(stop)?;
+        }
         Ok(())
     }
 
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer {
         let ((arch, top), memory) = (Self::context(stop), Target(stop.memory));
-        let runtimes: [&dyn Runtime; 2] = [&self.llvm, &self.native];
+        let runtimes = runtimes(&self.llvm, &self.native, self.hotspot.as_ref());
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
         let (mut frames, mut logical) = (Vec::new(), Logical::default());
         let end = loop {
@@ -102,10 +134,15 @@ impl Unwinder for Core {
             frames.push(Frame { pc: context.pc.address.0, sp: frame.sp.0 });
             if let Some(owner) = frame.runtime {
                 // After a failure the scopes are short, and are judged as such.
-                let _ = runtimes[owner].scopes(&memory, context, &mut |scope| {
-                    logical
-                        .scopes
-                        .push((index, Scope { function: scope.function, position: scope.position }));
+                let _ = runtimes[owner].scopes(&memory, frame, &mut |scope| {
+                    // A Java frame's position is given as its line.
+                    let position = match self.hotspot.as_ref().filter(|_| owner == HOTSPOT) {
+                        Some(jvm) => scope
+                            .position
+                            .and_then(|bci| Some(jvm.line(&memory, scope.function, bci).ok()??.into())),
+                        None => scope.position,
+                    };
+                    logical.scopes.push((index, Scope { function: scope.function, position }));
                 });
             }
             if let Some(operands) = self.llvm.call_site(context.pc).and_then(|site| site.operands()) {
@@ -121,7 +158,7 @@ impl Unwinder for Core {
 
     fn explain(&mut self, stop: &Stop<'_>) -> String {
         let ((arch, top), memory) = (Self::context(stop), Target(stop.memory));
-        let runtimes: [&dyn Runtime; 2] = [&self.llvm, &self.native];
+        let runtimes = runtimes(&self.llvm, &self.native, self.hotspot.as_ref());
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
         match walk.next_frame().and_then(|frame| frame.map(|frame| frame.rule()).transpose()) {
             Ok(Some((rule, found, abi))) => format!("{} ({found})", rule.display(abi)),

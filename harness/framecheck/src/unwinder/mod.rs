@@ -3,9 +3,7 @@
 mod core;
 mod frame_pointer;
 
-use std::sync::Arc;
-
-use framecheck_recording::{Frame, Process, Stop};
+use framecheck_recording::{Frame, Stop};
 
 pub use self::core::{Core, Target};
 use self::frame_pointer::FramePointer;
@@ -20,11 +18,11 @@ pub trait Unwinder {
     /// Its name in results.
     fn name(&self) -> &str;
 
-    /// Called before the first stop, and whenever the loaded files change.
+    /// Called ahead of the first stop, and of each at which the loaded files have changed.
     ///
     /// # Errors
     /// Fails if a file's metadata is unusable.
-    fn attach(&mut self, _process: &Arc<Process>) -> Result<(), Error> {
+    fn attach(&mut self, _stop: &Stop<'_>) -> Result<(), Error> {
         Ok(())
     }
 

@@ -3,7 +3,6 @@
 use std::fs;
 use std::ops::ControlFlow;
 use std::process::Command;
-use std::sync::Arc;
 
 use framecheck::built_in_cases;
 use framecheck::unwinder::{Core, Scope, Unwinder};
@@ -248,7 +247,7 @@ fn inside_hook(arch: Arch, module: &str) -> Vec<framecheck::unwinder::Logical> {
     let (mut core, mut found) = (Core::default(), Vec::new());
     let mut visit = |seen: framecheck_trace::Seen<'_>| {
         if symbols.at(Address(seen.stop.registers.pc)).is_some_and(|symbol| symbol.name == "hook") {
-            core.attach(&Arc::clone(seen.stop.process)).unwrap();
+            core.attach(&seen.stop).unwrap();
             found.extend(core.unwind(&seen.stop).logical);
         }
         ControlFlow::Continue(())

@@ -6,12 +6,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
 use std::{env, fs};
 
 use framecheck::unwinder::{Answer, Core, Unwinder};
 use framecheck::{CaseRun, Error, Job, find_cases, run_case};
-use framecheck_recording::{Arch, Process, Stop};
+use framecheck_recording::{Arch, Stop};
 use framecheck_synth::{Case, DIALECTS};
 use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
@@ -187,8 +186,8 @@ impl<F: FnMut(&mut Answer)> Unwinder for Spoiled<F> {
         "spoiled"
     }
 
-    fn attach(&mut self, process: &Arc<Process>) -> Result<(), Error> {
-        self.0.attach(process)
+    fn attach(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
+        self.0.attach(stop)
     }
 
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer {

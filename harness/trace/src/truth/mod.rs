@@ -5,16 +5,21 @@
 //! `longjmp`, throws and stack switches need no list of function names.
 
 mod damage;
+mod event;
+mod jvm;
 pub(crate) mod signal;
 mod stack;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
-use framecheck_recording::{Arch, Frame, Registers, Stop};
+use framecheck_recording::{Arch, Frame, Process, Registers, Stop};
 
 use self::damage::Damage;
-pub use self::stack::{Base, Era, Stack};
+pub use self::event::Event;
+use self::jvm::Jvm;
+pub use self::stack::{Base, Confirmed, Era, Stack};
 use crate::decode::{Decoded, Kind};
 use crate::{Decoder, Error};
 
@@ -52,11 +57,14 @@ pub struct Seen<'a> {
     pub stack: &'a Stack,
     /// A handover that has just ended.
     pub handover: Option<Handover>,
+    /// What has just happened to the stack, unless it is a plain call or return.
+    pub event: Option<Event>,
 }
 
 /// Takes each stop, and may end the run.
 pub type Visit<'a> = dyn FnMut(Seen<'_>) -> ControlFlow<()> + 'a;
 
+#[derive(Clone, Copy)]
 struct Step {
     registers: Registers,
     frame: Frame,
@@ -80,6 +88,12 @@ pub(crate) struct Truth {
     /// callers. `longjmp` and context switches land on these.
     landings: HashMap<Frame, Stack>,
     damage: Damage,
+    /// The JVM that the process has loaded, and the process as it was last searched for one.
+    jvm: Option<Jvm>,
+    searched: Option<Arc<Process>>,
+    /// What is to be told with the next stop.
+    handover: Option<Handover>,
+    event: Option<Event>,
 }
 
 impl Truth {
@@ -96,6 +110,10 @@ impl Truth {
             switched_down_from: None,
             landings,
             damage,
+            jvm: None,
+            searched: None,
+            handover: None,
+            event: None,
         })
     }
 
@@ -109,14 +127,23 @@ impl Truth {
 
     /// Adds the caller of a function that is at its first instruction.
     pub fn enter(&mut self, stop: &Stop<'_>) {
-        let sp = stop.frame().sp;
-        let caller = match self.arch.link() {
-            Some(link) => Some((stop.registers.general[link], sp)),
-            None => stop.memory.word(self.arch, sp).map(|pc| (pc, sp + self.arch.word() as u64)),
-        };
-        if let Some((pc, sp)) = caller {
-            self.stack = self.stack.with(Frame { pc: self.arch.strip(pc), sp }, false);
+        if let Some(caller) = self.caller_at_entry(stop) {
+            self.change(self.stack.with(caller, false));
         }
+    }
+
+    fn caller_at_entry(&self, stop: &Stop<'_>) -> Option<Frame> {
+        let sp = stop.frame().sp;
+        let pc = self
+            .arch
+            .link()
+            .map(|link| stop.registers.general[link])
+            .or_else(|| stop.memory.word(self.arch, sp))?;
+        Some(Frame { pc: self.arch.strip(pc), sp: sp.checked_add(self.pushed_by_call())? })
+    }
+
+    fn pushed_by_call(&self) -> u64 {
+        if self.arch.link().is_some() { 0 } else { self.arch.word() as u64 }
     }
 
     /// What the latest stop is about to run.
@@ -130,39 +157,70 @@ impl Truth {
 
     /// Takes in the next stop. `signalled` says that a signal was delivered
     /// since the last.
-    pub fn observe<'a>(&'a mut self, stop: Stop<'a>, signalled: bool) -> Seen<'a> {
+    ///
+    /// Fails if the process has loaded a JVM whose code cannot be told apart.
+    pub fn observe<'a>(&'a mut self, stop: Stop<'a>, signalled: bool) -> Result<Seen<'a>, Error> {
+        if self.jvm.is_none()
+            && self.searched.as_ref().is_none_or(|searched| !Arc::ptr_eq(searched, stop.process))
+        {
+            self.searched = Some(stop.process.clone());
+            self.jvm = Jvm::find(&stop)?;
+        }
         let step =
             Step { registers: *stop.registers, frame: stop.frame(), decoded: self.decoder.decode(&stop) };
-        let mut handover = None;
-        if let Some(&Step { frame: before, decoded, .. }) = self.recent.back() {
-            let is_conditional = decoded.is_conditional;
-            let next = before.pc + u64::from(decoded.length);
-            let went_on = step.frame.pc == next || step.frame == before;
-            if let Some([interrupted, caller]) =
-                signalled.then(|| signal::frames_beneath_handler(&stop, before)).flatten()
-            {
-                self.change(self.stack.with(interrupted, true).with(caller, false));
-            } else if decoded.kind == Kind::Call && self.has_called(before, next, is_conditional, &step) {
-                self.change(self.stack.with(Frame { pc: next, sp: before.sp }, false));
-                self.damage.called(&stop, &self.stack);
-            } else if went_on {
-                let from = self.switched_down_from.or((decoded.kind == Kind::LoadsSp).then_some(before.sp));
-                self.switched_down_from =
-                    from.filter(|from| from.saturating_sub(step.frame.sp) > SMALLEST_SWITCH);
-            } else {
-                if matches!(decoded.kind, Kind::Return | Kind::IndirectJump | Kind::SystemCall) {
-                    handover = self.arrive(step.frame, decoded.kind);
-                }
-                (self.straight, self.switched_down_from) = (0, None);
-            }
+        let (mut jvm, before) = (self.jvm.take(), self.recent.back().copied());
+        if let Some(before) = &before {
+            self.advance(&stop, before, &step, signalled, jvm.as_mut());
         }
+        if let Some(jvm) = &mut jvm {
+            jvm.watch(self, &stop, before.as_ref());
+        }
+        self.jvm = jvm;
         self.damage.inspect(&stop, &self.stack);
         if self.recent.len() == Handover::LONGEST {
             self.recent.pop_front();
         }
         self.recent.push_back(step);
         self.straight = (self.straight + 1).min(self.recent.len());
-        Seen { stop, stack: &self.stack, handover }
+        Ok(Seen { stop, stack: &self.stack, handover: self.handover.take(), event: self.event.take() })
+    }
+
+    /// Takes the effect of the instruction `before`, which has led to `now`.
+    fn advance(
+        &mut self,
+        stop: &Stop<'_>,
+        before: &Step,
+        now: &Step,
+        signalled: bool,
+        mut jvm: Option<&mut Jvm>,
+    ) {
+        let &Step { frame: before, decoded, .. } = before;
+        let next = before.pc + u64::from(decoded.length);
+        let went_on = now.frame.pc == next || now.frame == before;
+        let from = jvm.as_mut().map(|jvm| jvm.move_to(stop, went_on));
+        if let Some([interrupted, caller]) =
+            signalled.then(|| signal::frames_beneath_handler(stop, before)).flatten()
+        {
+            self.change(self.stack.with(interrupted, true).with(caller, false));
+            self.event = Some(Event::Signal);
+        } else if decoded.kind == Kind::Call && self.has_called(before, next, decoded.is_conditional, now) {
+            if let Some(jvm) = jvm {
+                jvm.call(self, stop);
+            }
+            self.change(self.stack.with(Frame { pc: next, sp: before.sp }, false));
+            self.damage.called(stop, &self.stack);
+        } else if went_on {
+            let from = self.switched_down_from.or((decoded.kind == Kind::LoadsSp).then_some(before.sp));
+            self.switched_down_from = from.filter(|from| from.saturating_sub(now.frame.sp) > SMALLEST_SWITCH);
+        } else {
+            let is_taken =
+                jvm.zip(from).is_some_and(|(jvm, from)| jvm.transfer(self, stop, &from, decoded.kind));
+            if !is_taken && matches!(decoded.kind, Kind::Return | Kind::IndirectJump | Kind::SystemCall) {
+                self.handover = self.arrive(now.frame, decoded.kind);
+                self.event = self.handover.is_some().then_some(Event::NonLocalJump);
+            }
+            (self.straight, self.switched_down_from) = (0, None);
+        }
     }
 
     /// A call may be skipped by its condition, or serve only to read the pc.
@@ -182,6 +240,48 @@ impl Truth {
         self.stack = stack;
         self.recent.clear();
         self.switched_down_from = None;
+    }
+
+    /// The newest caller, if it was seen to be built or has been seen to go on.
+    fn caller(&self) -> Option<Frame> {
+        self.stack.callers().next().or(match self.stack.base {
+            Base::Older { era, returned } => self.eras[era].confirmed.get(returned).map(|older| older.frame),
+            Base::Outermost => None,
+        })
+    }
+
+    /// Removes the newest caller. If that is older than the trace, `seen` is what its
+    /// end has shown of it.
+    fn pop(&mut self, seen: Confirmed) {
+        let older = match (self.stack.split(), self.stack.base) {
+            (Some((_, older)), _) => older,
+            (None, Base::Older { era, returned }) => {
+                if returned == self.eras[era].confirmed.len() {
+                    self.eras[era].confirmed.push(seen);
+                }
+                Stack::new(Base::Older { era, returned: returned + 1 })
+            }
+            (None, Base::Outermost) => return self.begin_era(None),
+        };
+        self.change(older);
+    }
+
+    /// For how many of the latest stops in a row `holds` is true.
+    fn latest(&self, holds: impl Fn(&Step) -> bool) -> usize {
+        self.recent.iter().rev().take_while(|step| holds(step)).count()
+    }
+
+    /// Says that the stack as it is now was also right at the latest `stops` stops.
+    fn end_window(&mut self, stops: usize) {
+        self.handover = Some(Handover { stops, after: self.stack.clone(), damaged: 0 });
+    }
+
+    /// Gives up the older frames, which are changing unseen. Returns the thread's first
+    /// stack pointer.
+    fn disown_era(&mut self) -> Option<u64> {
+        let origin = self.eras.last_mut().and_then(|era| era.origin.take());
+        self.begin_era(None);
+        origin
     }
 
     fn begin_era(&mut self, origin: Option<u64>) {
@@ -234,11 +334,8 @@ impl Truth {
             return None;
         }
         match (self.landings.get(&here).cloned(), self.stack.base) {
-            (None, Base::Older { era, returned }) if self.switched_down_from.is_none() => {
-                if returned == self.eras[era].confirmed.len() {
-                    self.eras[era].confirmed.push(here);
-                }
-                self.change(Stack::new(Base::Older { era, returned: returned + 1 }));
+            (None, Base::Older { .. }) if self.switched_down_from.is_none() => {
+                self.pop(here.into());
                 None
             }
             (after, _) => Some(self.hand_over(here, after)),
@@ -248,8 +345,8 @@ impl Truth {
     /// Moves to the stack `after`, or to one of which nothing is known.
     fn hand_over(&mut self, here: Frame, after: Option<Stack>) -> Handover {
         let holds_target =
-            |step: &&Step| step.registers.general.iter().any(|value| self.arch.strip(*value) == here.pc);
-        let stops = self.straight.max(self.recent.iter().rev().take_while(holds_target).count());
+            |step: &Step| step.registers.general.iter().any(|value| self.arch.strip(*value) == here.pc);
+        let stops = self.straight.max(self.latest(holds_target));
         let damaged = self.damage.before_leaving(&self.stack);
         // The stack that is left may only be suspended.
         let left: Vec<_> = self.stack.unwindings().collect();

@@ -1,6 +1,7 @@
 //! A true stack. Stacks share their older frames, so keeping one costs nothing.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use framecheck_recording::Frame;
@@ -21,11 +22,34 @@ pub enum Base {
     },
 }
 
+/// A frame from before the trace, as far as its end has shown it. A return shows all
+/// of it. An exception shows only which code it was in.
+#[derive(Clone, Debug)]
+pub struct Confirmed {
+    /// Where control arrived.
+    pub frame: Frame,
+    pub(super) pc: Range<u64>,
+    pub(super) sp: Range<u64>,
+}
+
+impl Confirmed {
+    /// Whether it may have been `frame`.
+    pub fn fits(&self, frame: Frame) -> bool {
+        self.pc.contains(&frame.pc) && self.sp.contains(&frame.sp)
+    }
+}
+
+impl From<Frame> for Confirmed {
+    fn from(frame: Frame) -> Self {
+        Self { frame, pc: frame.pc..frame.pc.saturating_add(1), sp: frame.sp..frame.sp.saturating_add(1) }
+    }
+}
+
 /// What hindsight has shown of some frames that were there before we looked.
 #[derive(Clone, Debug, Default)]
 pub struct Era {
     /// Those that were seen to return, newest first.
-    pub confirmed: Vec<Frame>,
+    pub confirmed: Vec<Confirmed>,
     /// The thread's first stack pointer, if they are on its own stack.
     pub origin: Option<u64>,
 }
@@ -98,6 +122,18 @@ impl Stack {
             })),
             base: self.base,
         }
+    }
+
+    /// This stack with `new` in the place of `old`.
+    pub(super) fn replacing(&self, old: Frame, new: Frame) -> Self {
+        let Some((_, older)) = self.unwindings().find(|(frame, _)| *frame == old) else {
+            return self.clone();
+        };
+        let newer: Vec<_> = self.nodes().take_while(|node| node.frame != old).collect();
+        newer
+            .iter()
+            .rev()
+            .fold(older.with(new, false), |stack, node| stack.with(node.frame, node.interrupted))
     }
 
     /// The newest caller, and the stack once it runs again.

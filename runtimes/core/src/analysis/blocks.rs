@@ -23,6 +23,10 @@ pub(super) enum Role {
     Return,
     /// A jump to the entry of a function.
     TailCall,
+    /// An indirect jump at which a convention states the frame.
+    Exit,
+    /// The same, for one that carries an exception.
+    Throw,
 }
 
 pub(super) struct Block {
@@ -105,6 +109,11 @@ impl Blocks {
         let block = &mut self.blocks[usize::from(self.pending.pop()?)];
         block.pending = false;
         Some((block.place, block.state.clone()))
+    }
+
+    /// The blocks at which paths met.
+    pub fn joins(&self) -> impl Iterator<Item = &Block> {
+        self.blocks.iter().filter(|block| block.role == Role::Join)
     }
 
     /// The blocks at which paths ended, in the order of their discovery.

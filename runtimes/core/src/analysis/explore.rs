@@ -1,16 +1,17 @@
 //! Runs the abstract machine along every path until no state changes.
 
-use super::Analysis;
 use super::blocks::{Exhausted, Role};
 use super::state::State;
 use super::value::Value;
+use super::{Analysis, published_at};
 use crate::lift::{Flow, Instruction, Op, Place, TEMPORARY, lift};
 use crate::{Address, Code, Pc, PcKind};
 
 /// What an exploration looks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Quest {
-    /// Returns, tail calls and call sites. A path ends at its first call.
+    /// Returns, tail calls and call sites. A path ends at its first call or, under a
+    /// convention, at the first that has a published rule.
     Landmarks,
     /// Returns and tail calls, taking every call to come back.
     Returns,
@@ -26,11 +27,25 @@ impl Analysis<'_> {
         starts: impl Iterator<Item = Pc>,
         state: &State,
     ) -> Result<(), Exhausted> {
+        self.reset();
+        self.run(quest, starts, state)
+    }
+
+    pub(super) fn reset(&mut self) {
         self.workspace.blocks.clear();
         self.workspace.loads.clear();
         self.literals.clear();
         self.lost_paths = false;
         self.budget = self.effort;
+    }
+
+    /// Explores from a `state` that was made since the last [`Analysis::reset`].
+    pub(super) fn run(
+        &mut self,
+        quest: Quest,
+        starts: impl Iterator<Item = Pc>,
+        state: &State,
+    ) -> Result<(), Exhausted> {
         for start in starts {
             self.workspace.blocks.arrive(
                 Place { address: start.address, mode: start.mode },
@@ -63,6 +78,7 @@ impl Analysis<'_> {
         // Nothing but padding has run since a call, which may never return.
         let mut after_call = false;
         loop {
+            state.rename_sp(at.address, self.renamed.contains(&at.address));
             if matches!(quest, Quest::Reach(pc) if pc.kind == PcKind::Interrupted && pc.address == at.address)
             {
                 self.workspace.blocks.arrive(at, Role::Goal, &state)?;
@@ -72,7 +88,8 @@ impl Analysis<'_> {
             // Only a prologue pushes the link register. If a call has overwritten
             // it, that call never returns and this is the next function.
             let abi = self.home.abi;
-            if abi.link.is_some_and(|link| state.get(link).is_none() && instruction.pushes(link, abi.sp)) {
+            let is_prologue = |link| state.get(link).is_none() && instruction.pushes(link, abi.sp);
+            if self.convention.is_none() && abi.link.is_some_and(is_prologue) {
                 return Ok(());
             }
             let Some(next) = self.run_conditionally(quest, at, &instruction, &mut state)? else {
@@ -94,7 +111,7 @@ impl Analysis<'_> {
         }
     }
 
-    fn fetch(&mut self, code: &Code, at: Place) -> Option<Instruction> {
+    pub(super) fn fetch(&mut self, code: &Code, at: Place) -> Option<Instruction> {
         let lifted = lift(self.home.abi.arch, self.target.memory, at, &code.extent);
         let mut instruction = lifted.inspect_err(|error| self.unreadable = Some(*error)).ok()?;
         self.footprint.insert(at.address.0..instruction.next.address.0);
@@ -163,7 +180,7 @@ impl Analysis<'_> {
         }
         let is_followed = match flow {
             Flow::Jump(target) | Flow::Branch { target, .. } => self.home.extent.contains(&target.address),
-            Flow::JumpIndirect | Flow::JumpThrough(_) | Flow::Table(_) => false,
+            Flow::JumpIndirect(_) | Flow::JumpThrough(_) | Flow::Table(_) => false,
             _ => true,
         };
         self.lost_paths |= !is_followed && state.sp() != Some(Value::initial(state.abi().sp));
@@ -201,21 +218,28 @@ impl Analysis<'_> {
                 state.execute(Op::Set { to: TEMPORARY, from, offset: 0 }, &mut self.workspace.loads);
                 self.workspace.blocks.arrive(at, Role::Return, state)?;
             }
+            Flow::JumpIndirect(_) | Flow::JumpThrough(_) if let Some(convention) = &self.convention => {
+                let throws =
+                    convention.throw.as_ref().is_some_and(|(reg, _)| flow == Flow::JumpIndirect(Some(*reg)));
+                self.workspace.blocks.arrive(at, if throws { Role::Throw } else { Role::Exit }, state)?
+            }
             Flow::JumpThrough(slot) => {
                 if let Some(target) = self.slot_target(slot) {
                     self.jump(quest, target, state)?;
                 }
             }
-            Flow::JumpIndirect if state.has_popped_link(&self.workspace.loads) => {
+            Flow::JumpIndirect(_) if state.has_popped_link(&self.workspace.loads) => {
                 self.workspace.blocks.arrive(at, Role::TailCall, state)?
             }
-            Flow::JumpIndirect | Flow::Stop => {}
+            Flow::JumpIndirect(_) | Flow::Stop => {}
         }
         Ok(None)
     }
 
     fn call(&mut self, quest: Quest, next: Place, state: &mut State) -> Result<bool, Exhausted> {
-        if quest == Quest::Landmarks {
+        if quest == Quest::Landmarks
+            && (self.convention.is_none() || published_at(self.target, next).is_some())
+        {
             // A rule that names a free register vouches that this callee keeps it.
             state
                 .abi()
@@ -235,6 +259,7 @@ impl Analysis<'_> {
         let role = match quest {
             _ if self.home.extent.contains(&target.address) => Role::Join,
             Quest::Reach(_) => return Ok(()),
+            _ if self.convention.is_some() => Role::TailCall,
             // Any other outward jump goes to a cold part or a shared tail,
             // which runs in this frame.
             _ => match self.code_at(target.address) {

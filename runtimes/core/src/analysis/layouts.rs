@@ -38,7 +38,12 @@ pub(super) fn before(state: &State, end: &Layout, loads: &mut Loads) -> Option<L
     Some(layout)
 }
 
-fn evaluate(state: &State, source: Source, caller_sp: Option<Value>, loads: &mut Loads) -> Option<Value> {
+pub(super) fn evaluate(
+    state: &State,
+    source: Source,
+    caller_sp: Option<Value>,
+    loads: &mut Loads,
+) -> Option<Value> {
     let sum = |base, offset| match base {
         Base::Register(reg) => state.get(reg)?.plus(offset),
         Base::CallerSp => caller_sp?.plus(offset),

@@ -5,6 +5,7 @@
 //! stack adjustments is understood. A layout holds for every visit to its pc,
 //! whatever a sample's registers are, so it can be cached.
 
+mod arrivals;
 mod blocks;
 mod explore;
 mod layouts;
@@ -17,10 +18,10 @@ use self::blocks::{Block, Blocks, Role};
 use self::explore::Quest;
 use self::state::State;
 use self::value::Loads;
-use crate::lift::TEMPORARY;
+use crate::lift::{Place, TEMPORARY};
 use crate::runtime::{Owned, Target};
 use crate::spans::Spans;
-use crate::{Address, Base, Code, Error, Layout, Memory, Pc, PcKind, Rule, Source};
+use crate::{Address, Base, Code, Convention, Error, Layout, Memory, Pc, PcKind, Rule, Source};
 
 /// The addresses of the code that an analysis has read.
 pub(crate) type Footprint = Spans<u64, 4>;
@@ -36,6 +37,10 @@ impl Workspace {
     /// Sets the memory aside. Analysis then never allocates.
     pub fn new() -> Self {
         Self { blocks: Blocks::new(), loads: Loads::default() }
+    }
+
+    fn parts(&mut self) -> (&Blocks, &mut Loads) {
+        (&self.blocks, &mut self.loads)
     }
 }
 
@@ -56,6 +61,10 @@ pub(crate) struct Analysis<'a> {
     /// The latest exploration left the code by a jump that it could not follow,
     /// with a frame built. What runs there may come back with another frame.
     pub lost_paths: bool,
+    /// What the runtime vouches for, if the code does not follow C's convention.
+    pub convention: Option<Convention>,
+    /// Where the stack pointer gets a new name, even if it has a known value.
+    renamed: ArrayVec<Address, 8>,
     /// Some of the constants that lie among the code. They may follow a call
     /// that never returns.
     literals: ArrayVec<Address, 32>,
@@ -76,6 +85,8 @@ impl<'a> Analysis<'a> {
             effort: 100_000,
             budget: 0,
             lost_paths: false,
+            convention: None,
+            renamed: ArrayVec::new(),
             literals: ArrayVec::new(),
             footprint: Footprint::default(),
             unreadable: None,
@@ -90,9 +101,7 @@ impl<'a> Analysis<'a> {
     /// Runs ahead to a return, a tail call or a call site with a published rule.
     pub fn run_ahead(&mut self, pc: Pc) -> Option<Layout> {
         let abi = self.home.abi;
-        self.explore(Quest::Landmarks, [pc].into_iter(), &State::initial(abi)).ok()?;
-        let Workspace { blocks, loads } = &mut *self.workspace;
-        let mut layouts = blocks.ends().filter_map(|end| layout_through(self.target, end, loads));
+        let mut layouts = self.layouts_ahead(Quest::Landmarks, pc)?;
         let mut layout = layouts.next()?;
         while layout.gaps(abi).0 != 0
             && let Some(other) = layouts.next()
@@ -115,6 +124,16 @@ impl<'a> Analysis<'a> {
     /// Runs ahead as if every call came back. What follows a call that does not
     /// can be anything, so all the returns that are found must agree.
     fn run_through_calls(&mut self, pc: Pc) -> Option<Layout> {
+        let mut layouts = self.layouts_ahead(Quest::Returns, pc)?;
+        let first = layouts.next()?;
+        let agrees = |other: Layout| {
+            (other.caller_sp, other.return_address) == (first.caller_sp, first.return_address)
+        };
+        layouts.all(agrees).then_some(first)
+    }
+
+    /// The layout at `pc` according to each place at which `quest` ends.
+    fn layouts_ahead(&mut self, quest: Quest, pc: Pc) -> Option<impl Iterator<Item = Layout>> {
         let mut state = State::initial(self.home.abi);
         if pc.kind == PcKind::Returned {
             state.call();
@@ -122,14 +141,10 @@ impl<'a> Analysis<'a> {
         if !self.home.extent.contains(&pc.address) {
             return None;
         }
-        self.explore(Quest::Returns, [pc].into_iter(), &state).ok()?;
-        let Workspace { blocks, loads } = &mut *self.workspace;
-        let mut layouts = blocks.ends().filter_map(|end| layout_through(self.target, end, loads));
-        let first = layouts.next()?;
-        let agrees = |other: Layout| {
-            (other.caller_sp, other.return_address) == (first.caller_sp, first.return_address)
-        };
-        layouts.all(agrees).then_some(first)
+        self.explore(quest, [pc].into_iter(), &state).ok()?;
+        let (target, convention, (blocks, loads)) =
+            (self.target, self.convention.as_ref(), self.workspace.parts());
+        Some(blocks.ends().filter_map(move |end| layout_through(target, convention, end, loads)))
     }
 
     /// Follows the branches from the code's entries to `pc`.
@@ -140,26 +155,41 @@ impl<'a> Analysis<'a> {
     fn state_at(&mut self, pc: Pc, entries: &[Option<Pc>]) -> Option<&State> {
         let entries = entries.iter().flatten().copied();
         self.explore(Quest::Reach(pc), entries, &State::at_entry(self.home.abi)).ok()?;
+        self.goal(pc)
+    }
+
+    /// The state in which the latest exploration reached `pc`.
+    fn goal(&self, pc: Pc) -> Option<&State> {
         let fits_flags =
             |goal: &&Block| goal.place.mode.impossible_flags | pc.mode.impossible_flags != u16::MAX;
         self.workspace.blocks.ends().find(fits_flags).map(|goal| &goal.state)
     }
 }
 
+/// The layout that is published for a call which returns to `place`.
+fn published_at(target: Target<'_>, place: Place) -> Option<Layout> {
+    let pc = Pc { mode: place.mode, ..Pc::returned(place.address) };
+    match target.owner(pc).ok()?.runtime.landmark(target.memory, pc).ok()?? {
+        Rule::Layout(layout) => Some(layout),
+        _ => None,
+    }
+}
+
 /// The layout at the start of the paths that lead to `end`.
-fn layout_through(target: Target<'_>, end: &Block, loads: &mut Loads) -> Option<Layout> {
+fn layout_through(
+    target: Target<'_>,
+    convention: Option<&Convention>,
+    end: &Block,
+    loads: &mut Loads,
+) -> Option<Layout> {
     let abi = end.state.abi();
     let own = |reg| Source::Value(Base::Register(reg), 0);
     let there = match end.role {
         Role::Return => Layout::new(abi, own(abi.sp), own(TEMPORARY)),
         Role::TailCall => abi.entry_layout(),
-        Role::CallSite => {
-            let pc = Pc { mode: end.place.mode, ..Pc::returned(end.place.address) };
-            match target.owner(pc).ok()?.runtime.landmark(target.memory, pc).ok()?? {
-                Rule::Layout(layout) => layout,
-                _ => return None,
-            }
-        }
+        Role::Exit => convention?.exit.clone()?,
+        Role::Throw => convention?.throw.clone()?.1,
+        Role::CallSite => published_at(target, end.place)?,
         Role::Join | Role::Goal => return None,
     };
     layouts::before(&end.state, &there, loads)

@@ -1,6 +1,6 @@
 //! The abstract machine: registers and stack slots that hold symbolic values.
 //!
-//! Only stores through the initial stack pointer or frame pointer are tracked.
+//! Only stores through the stack pointer or the initial frame pointer are tracked.
 //! Other stores are taken not to hit a saved register, as every calling
 //! convention requires.
 
@@ -12,9 +12,9 @@ use super::value::{Loads, Symbol, Value};
 use crate::lift::{Op, TEMPORARY};
 use crate::registers::COUNT;
 use crate::spans::Spans;
-use crate::{Abi, Reg, RegSet};
+use crate::{Abi, Address, Reg, RegSet};
 
-/// What has been stored through one of the two ways into the stack.
+/// What has been stored through one of the ways into the stack.
 #[derive(Clone, Debug, Default)]
 struct Writes {
     /// Offsets that no longer hold their initial contents.
@@ -30,8 +30,11 @@ pub(super) struct State {
     registers: [Option<Value>; COUNT + 1],
     /// Stack words that were written with a known value, oldest first.
     slots: ArrayVec<(Value, Value), 24>,
-    /// Through the stack pointer, and through a frame pointer.
-    writes: [Writes; 2],
+    /// Through the initial stack pointer, a frame pointer, and a stack pointer that
+    /// is related to neither.
+    writes: [Writes; 3],
+    /// The return address, if a runtime may replace it where it is saved.
+    watched: Option<Value>,
     /// The flags say whether the stack pointer equals this register.
     sp_against: Option<Reg>,
 }
@@ -44,6 +47,7 @@ impl State {
             registers: core::array::from_fn(|index| Some(Value::initial(Reg(index as u8)))),
             slots: ArrayVec::new(),
             writes: Default::default(),
+            watched: None,
             sp_against: None,
         }
     }
@@ -72,7 +76,38 @@ impl State {
 
     /// The address of the oldest stack slot that holds `value`.
     pub fn slot_holding(&self, value: Value) -> Option<Value> {
-        self.slots.iter().find(|(_, held)| *held == value).map(|(address, _)| *address)
+        self.slots_holding(value).next()
+    }
+
+    /// The addresses of all that do, oldest first.
+    pub fn slots_holding(&self, value: Value) -> impl Iterator<Item = Value> {
+        self.slots.iter().filter(move |(_, held)| *held == value).map(|(address, _)| *address)
+    }
+
+    /// Tracks a word that holds `value` from the start, so as to notice its release.
+    pub fn note_slot(&mut self, address: Value, value: Value) {
+        let _ = self.slots.try_push((address, value));
+    }
+
+    /// From now on, whatever overwrites the saved `return_address` takes its place,
+    /// and a stack pointer that becomes unknown can be renamed.
+    pub fn watch(&mut self, return_address: Value) {
+        self.watched = Some(return_address);
+    }
+
+    /// Gives the stack pointer a name of its own, so that what is pushed from here
+    /// on can be tracked. That is done only where it is unknown, unless `always`.
+    pub fn rename_sp(&mut self, at: Address, always: bool) {
+        if self.watched.is_some() && (always || self.sp().is_none()) {
+            let symbol = Symbol::Renamed(at.0 as u16);
+            self.forget(|value| value.symbol == symbol);
+            self.set(self.abi.sp, Some(Value { symbol, offset: 0 }));
+        }
+    }
+
+    fn forget(&mut self, is_stale: impl Fn(Value) -> bool) {
+        self.registers.iter_mut().for_each(|held| *held = held.filter(|value| !is_stale(*value)));
+        self.slots.retain(|(address, value)| !is_stale(*address) && !is_stale(*value));
     }
 
     fn set(&mut self, reg: Reg, value: Option<Value>) {
@@ -97,7 +132,7 @@ impl State {
 
     /// Whether `address` counts from the initial stack or frame pointer.
     pub fn is_on_stack(&self, address: Value) -> bool {
-        self.way(address).is_some()
+        matches!(self.way(address), Some(0 | 1))
     }
 
     /// Which of [`State::writes`] covers `address`.
@@ -105,14 +140,27 @@ impl State {
         match address.symbol {
             Symbol::Register(reg) if reg == self.abi.sp => Some(0),
             Symbol::Register(reg) if self.abi.frame_pointers.contains(reg) => Some(1),
-            _ => None,
+            Symbol::Renamed(_) => Some(2),
+            symbol => self.sp().filter(|sp| sp.symbol == symbol && self.watched.is_some()).map(|_| 2),
         }
     }
 
-    fn store(&mut self, address: Option<Value>, size: u16, value: Option<Value>) {
+    /// The return address, if it is saved at `address` and nowhere in the link register.
+    fn return_address_at(&self, address: Value) -> Option<Value> {
+        self.watched.filter(|watched| {
+            self.slots_holding(*watched).find(|slot| self.way(*slot).is_some()) == Some(address)
+                && self.abi.link.is_none_or(|link| self.get(link) != Some(*watched))
+        })
+    }
+
+    fn store(&mut self, address: Option<Value>, size: u16, mut value: Option<Value>) {
         let Some((address, way)) = address.and_then(|address| Some((address, self.way(address)?))) else {
             return;
         };
+        if let Some(replaced) = self.return_address_at(address).filter(|old| value != Some(*old)) {
+            self.forget(|held| held == replaced);
+            value = Some(replaced);
+        }
         let word = i32::from(self.abi.word);
         let overlaps = |slot: Value| slot.minus(address).is_some_and(|at| -word < at && at < size.into());
         self.slots.retain(|(slot, _)| !overlaps(*slot));
@@ -158,7 +206,12 @@ impl State {
                 let amount = self.get(right).and_then(Value::as_constant);
                 let amount =
                     amount.and_then(|amount| if subtract { amount.checked_neg() } else { Some(amount) });
-                self.set(to, amount.and_then(|amount| sum(left, amount)));
+                let result = amount.and_then(|amount| sum(left, amount));
+                // Popping an unknown amount may release any slot.
+                if let Some(sp) = self.sp().filter(|_| to == self.abi.sp && !subtract && result.is_none()) {
+                    self.slots.retain(|(address, _)| address.symbol != sp.symbol);
+                }
+                self.set(to, result);
             }
             Op::Load { to, base, offset } => {
                 // A context switch loads its return address from the heap. Other

@@ -14,6 +14,8 @@ pub(super) enum Symbol {
     Register(Reg),
     /// What memory held at an address in [`Loads`].
     Loaded(u8),
+    /// The stack pointer when the instruction with these low address bits last ran.
+    Renamed(u16),
 }
 
 /// A symbol plus a constant. An unknown value is `None`.

@@ -98,7 +98,7 @@ fn control(word: u32, at: Place, out: &mut Instruction) {
         }
         // br, blr, ret, and their authenticating forms
         0xd6 | 0xd7 => match bits(word, 23, 21) {
-            0 => Flow::JumpIndirect,
+            0 => Flow::JumpIndirect(Some(Reg(bits(word, 9, 5) as u8))),
             1 => Flow::Call,
             2 => Flow::Return(or_zero(word, 5).unwrap_or(LR)),
             _ => Flow::Stop,

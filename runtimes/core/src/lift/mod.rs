@@ -61,8 +61,9 @@ pub(crate) enum Flow {
     /// Thumb's `tbb` and `tbh`: jumps by an entry, of this many bytes, of the table
     /// that follows.
     Table(u8),
-    /// Jumps to a register: a tail call, a return or an arm of a switch.
-    JumpIndirect,
+    /// Jumps to a computed address, in this register if it is in one: a tail call, a
+    /// return or an arm of a switch.
+    JumpIndirect(Option<Reg>),
     /// Calls something. The operations leave out the link and its push.
     Call,
     /// Returns to the address in a register, with the caller's stack pointer.

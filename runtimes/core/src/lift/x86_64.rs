@@ -43,7 +43,7 @@ fn control(decoded: &Decoded, is_last: bool, out: &mut Instruction) -> Option<()
         }
         Opcode::JMP => match decoded.operand(0) {
             Operand::Disp { base, disp } if base == RegSpec::rip() => Flow::JumpThrough(relative(disp)),
-            _ => target().map_or(Flow::JumpIndirect, Flow::Jump),
+            other => target().map_or(Flow::JumpIndirect(whole(&other)), Flow::Jump),
         },
         Opcode::JZ => branch(Some(true))?,
         Opcode::JNZ => branch(Some(false))?,

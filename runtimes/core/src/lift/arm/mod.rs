@@ -80,7 +80,7 @@ impl Lifter {
             LR => Flow::Return(reg(LR)),
             // A veneer from Thumb into the A32 code that follows it.
             PC => Flow::Jump(Place { address: Address((self.pc & !3).into()), mode: Mode::default() }),
-            _ => Flow::JumpIndirect,
+            other => Flow::JumpIndirect(Some(reg(other))),
         };
     }
 
@@ -169,7 +169,7 @@ impl Lifter {
             Access { load, registers: &[general(0), general(1)][..registers.len()], size, base: reg(base) };
         self.out.access(4, &access, offset, before, writeback);
         if load && registers.contains(&PC) {
-            self.out.flow = if base == SP { Flow::Return(TEMPORARY) } else { Flow::Stop };
+            self.out.flow = if base == SP { Flow::Return(TEMPORARY) } else { Flow::JumpIndirect(None) };
         }
     }
 

@@ -1,12 +1,16 @@
 //! Names addresses, for reports. No verdict depends on a name.
 
+mod generated;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use framecheck_core::Address;
 use framecheck_native::Symbols;
-use framecheck_recording::{Module, Process};
+use framecheck_recording::{Module, Stop};
 use object::{Object, ObjectSegment};
+
+use self::generated::Generated;
 
 /// `text` with its control characters escaped, so that a terminal shows them.
 pub fn printable(text: &str) -> String {
@@ -29,11 +33,13 @@ struct Known {
 pub(crate) struct Names {
     /// The latest last.
     known: Vec<Known>,
+    generated: Generated,
 }
 
 impl Names {
-    pub fn learn(&mut self, process: &Process) {
-        for module in &process.modules {
+    pub fn learn(&mut self, stop: &Stop<'_>) {
+        self.generated.attach(stop);
+        for module in &stop.process.modules {
             if self.known.iter().any(|known| Arc::ptr_eq(&known.module.file, &module.file)) {
                 continue;
             }
@@ -52,16 +58,30 @@ impl Names {
         }
     }
 
+    /// Learns the name of the code at `pc`, if a runtime has generated it.
+    pub fn note(&mut self, stop: &Stop<'_>, pc: u64) {
+        self.generated.note(stop, pc);
+    }
+
+    /// The runtime that generates code in the process, and its version.
+    pub fn runtime(&self) -> Option<(&'static str, String)> {
+        self.generated.runtime()
+    }
+
     fn find(&self, address: u64) -> Option<&Known> {
         self.known.iter().rev().find(|known| known.range.contains(&address))
     }
 
     pub fn module(&self, address: u64) -> &str {
-        self.find(address).map_or("[no file]", |known| &known.name)
+        let kind = self.generated.at(address).map(|(_, piece)| &piece.kind);
+        kind.or(self.find(address).map(|known| &known.name)).map_or("[no file]", |name| name)
     }
 
     /// The name and start of the function that holds `address`.
     pub fn function(&self, address: u64) -> Option<(String, u64)> {
+        if let Some((start, piece)) = self.generated.at(address) {
+            return Some((piece.name.clone(), start));
+        }
         let symbol = self.find(address)?.symbols.at(Address(address))?;
         Some((printable(&symbol.name), symbol.start.0))
     }

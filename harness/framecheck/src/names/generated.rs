@@ -1,0 +1,76 @@
+//! Names the code that a runtime has generated. That has to be done while the process
+//! lives, so each piece is named when it is first met.
+
+use std::collections::BTreeMap;
+
+use framecheck_core::{Address, Error, Memory};
+use framecheck_hotspot::{BlobKind, HotSpot, Text};
+use framecheck_recording::Stop;
+
+use super::printable;
+use crate::unwinder::{Core, Target};
+
+/// Longer names are cut off.
+const LONGEST: usize = 256;
+
+pub(super) struct Piece {
+    end: u64,
+    pub name: String,
+    /// What reports group it with, in the place of a file.
+    pub kind: String,
+}
+
+#[derive(Default)]
+pub(super) struct Generated {
+    hotspot: Option<HotSpot>,
+    /// By their starts.
+    pieces: BTreeMap<u64, Piece>,
+}
+
+impl Generated {
+    /// A JVM that cannot be read just goes without names.
+    pub fn attach(&mut self, stop: &Stop<'_>) {
+        self.hotspot = self.hotspot.take().or_else(|| Core::hotspot(stop).ok()?);
+    }
+
+    pub fn runtime(&self) -> Option<(&'static str, String)> {
+        Some(("hotspot", self.hotspot.as_ref()?.major_version().to_string()))
+    }
+
+    pub fn at(&self, address: u64) -> Option<(u64, &Piece)> {
+        let (start, piece) = self.pieces.range(..=address).next_back()?;
+        (address < piece.end).then_some((*start, piece))
+    }
+
+    pub fn note(&mut self, stop: &Stop<'_>, pc: u64) {
+        if let Some(jvm) = self.hotspot.as_ref().filter(|_| self.at(pc).is_none()) {
+            self.pieces.extend(in_jvm(jvm, &Target(stop.memory), Address(pc)).ok().flatten());
+        }
+    }
+}
+
+fn in_jvm(jvm: &HotSpot, memory: &dyn Memory, pc: Address) -> Result<Option<(u64, Piece)>, Error> {
+    let text = |text: Text| Ok(printable(&String::from_utf8_lossy(text.read(memory, &mut [0; LONGEST])?)));
+    let Some(blob) = jvm.blob_at(memory, pc)? else { return Ok(None) };
+    let (code, name, kind) = match blob.kind {
+        BlobKind::Nmethod | BlobKind::NativeWrapper => {
+            let nmethod = jvm.nmethod(memory, &blob)?;
+            let method = jvm.method(memory, nmethod.method)?;
+            let osr = if nmethod.osr_entry.is_some() { " (OSR)" } else { "" };
+            let kind = match (blob.kind, nmethod.level) {
+                (BlobKind::NativeWrapper, _) => "native wrappers",
+                (_, 4) => "C2",
+                _ => "C1",
+            };
+            let name = format!("{}.{}{osr}", text(method.class)?.replace('/', "."), text(method.name)?);
+            (blob.code, name, kind.into())
+        }
+        BlobKind::Interpreter => {
+            let codelet = jvm.codelet_at(memory, pc)?;
+            (codelet.code, text(codelet.description)?, "interpreter".into())
+        }
+        BlobKind::Stub => (blob.code, text(blob.name)?, "runtime stubs".into()),
+        _ => (blob.code, text(blob.name)?, text(blob.name)?),
+    };
+    Ok(Some((code.start.0, Piece { end: code.end.0, name, kind: format!("[{kind}]") })))
+}

@@ -1,0 +1,40 @@
+//! Changes to the stack that are no plain call or return.
+
+/// Something that the truth has seen happen. Counts of these show what a trace has
+/// covered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A signal handler was entered.
+    Signal,
+    /// A `longjmp`, the landing of a C++ throw, or a switch of stacks.
+    NonLocalJump,
+    /// An interpreter called a method by jumping to it.
+    InterpreterCall,
+    /// A Java exception left a frame.
+    Throw,
+    /// Compiled code took over an interpreter frame.
+    Osr,
+    /// A compiled frame was replaced with interpreter frames.
+    Deoptimization,
+    /// A return went to a deopt handler.
+    PatchedReturn,
+    /// A poll in a loop stopped the thread for a safepoint.
+    Safepoint,
+}
+
+impl Event {
+    /// Its name in results.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Signal => "signal",
+            Self::NonLocalJump => "non-local-jump",
+            Self::InterpreterCall => "interpreter-call",
+            Self::Throw => "throw",
+            Self::Osr => "osr",
+            Self::Deoptimization => "deoptimization",
+            Self::PatchedReturn => "patched-return",
+            Self::Safepoint => "safepoint",
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! What a JVM's code does to the stack without a call or a plain return.
+//!
+//! Its interpreter calls and returns by jumping, its adapters move return addresses,
+//! and its exceptions leave one frame at a time. Which jump is which follows from the
+//! code that it comes from and goes to.
+
+mod code_map;
+mod rebuild;
+
+use framecheck_recording::{Frame, Stop};
+
+use self::code_map::{CodeMap, Kind as Code, Piece, Purpose};
+use self::rebuild::Rebuild;
+use super::{Confirmed, Event, Stack, Step, Truth};
+use crate::Error;
+use crate::decode::Kind;
+
+/// An adapter lowers the stack pointer by at most this: 255 arguments, and alignment.
+const MOST_ARGUMENTS: u64 = 256 * 8 + 16;
+const STACK_ALIGNMENT: u64 = 16;
+
+pub(super) struct Jvm {
+    map: CodeMap,
+    /// The code of the latest stop.
+    piece: Piece,
+    /// The stack before control landed in a compiled frame at this stack pointer. The
+    /// frame is suspended again if its handler passes straight on to a blob.
+    landed: Option<(Stack, u64)>,
+    /// The caller of a stub, if its return address has been seen in its slot.
+    saved: Option<Frame>,
+    rebuild: Rebuild,
+}
+
+impl Jvm {
+    pub fn find(stop: &Stop<'_>) -> Result<Option<Self>, Error> {
+        Ok(CodeMap::find(stop)?.map(|mut map| {
+            let piece = map.piece(stop.memory, stop.registers.pc);
+            Self { map, piece, landed: None, saved: None, rebuild: Rebuild::Idle }
+        }))
+    }
+
+    /// Notes the code of `stop`, and returns that of the stop before.
+    pub fn move_to(&mut self, stop: &Stop<'_>, went_on: bool) -> Piece {
+        let from = self.piece.clone();
+        if !went_on && !from.extent.contains(&stop.registers.pc) {
+            self.piece = self.map.piece(stop.memory, stop.registers.pc);
+        }
+        from
+    }
+
+    /// Takes a call that is about to be added to the stack.
+    pub fn call(&mut self, truth: &mut Truth, stop: &Stop<'_>) {
+        self.landed = None;
+        self.finish_pushing(truth, stop);
+    }
+
+    /// Takes a transfer of control from the code `from`, other than a call. Returns
+    /// false if it is an ordinary one.
+    pub fn transfer(&mut self, truth: &mut Truth, stop: &Stop<'_>, from: &Piece, by: Kind) -> bool {
+        let (here, to, landed) = (stop.frame(), self.piece.clone(), self.landed.take());
+        let is_computed = matches!(by, Kind::IndirectJump | Kind::Return);
+        if to.kind == Code::Native {
+            return false;
+        } else if self.recover(truth) {
+            return true;
+        } else if by == Kind::SystemCall {
+            return to.kind == Code::Safepoint && Self::stays_at_poll(truth, here);
+        }
+        match (&from.kind, &to.kind) {
+            (Code::Template(_), Code::MethodEntry | Code::Adapter) if is_computed => {
+                truth.enter(stop);
+                truth.event = Some(Event::InterpreterCall);
+            }
+            // With a link register, the interpreter passes on an exception from the VM by
+            // jumping, as if the stub had been called instead.
+            (Code::Template(_), Code::Stub)
+                if truth.arch.link().is_some() && Self::has_frame(truth, here, 0) == Some(true) =>
+            {
+                truth.enter(stop)
+            }
+            (Code::Compiled { .. }, Code::Stub | Code::Rebuilder) => {
+                if let Some((stack, _)) = landed.filter(|(_, sp)| here.sp <= *sp) {
+                    truth.change(stack);
+                }
+            }
+            // A branch, a jump table, or one call stub that leads to another.
+            (Code::Compiled { .. }, _) if from.extent == to.extent && by != Kind::Return => {}
+            (Code::Adapter | Code::MethodEntry | Code::Template(_), _)
+                if to.kind == Code::Adapter || to.is_entry(here.pc) =>
+            {
+                Self::rebase(truth, stop, from, from.extent != to.extent || is_computed);
+            }
+            _ if to.is_entry(here.pc) => {}
+            _ => self.resume(truth, stop, from, by),
+        }
+        true
+    }
+
+    /// Whether there is more on the stack than the call by caller number `index` has
+    /// left there, if that caller is known.
+    fn has_frame(truth: &Truth, here: Frame, index: usize) -> Option<bool> {
+        truth.stack.callers().nth(index).map(|caller| here.sp + truth.pushed_by_call() < caller.sp)
+    }
+
+    /// A signal handler has sent the thread from a poll to a safepoint blob. Unless the
+    /// poll was that of a return, the frame is still there, and is the blob's caller.
+    fn stays_at_poll(truth: &mut Truth, here: Frame) -> bool {
+        let is_built = truth.stack.is_interrupted() && Self::has_frame(truth, here, 1) != Some(false);
+        if is_built {
+            truth.change(truth.stack.clone());
+            truth.event = Some(Event::Safepoint);
+        }
+        is_built
+    }
+
+    /// Compiled code returns with the stack pointer that it was entered with, so an
+    /// adapter or a migration to OSR code that moves it has moved the caller's too.
+    fn rebase(truth: &mut Truth, stop: &Stop<'_>, from: &Piece, has_left: bool) {
+        let Some(caller) = truth.caller_at_entry(stop).filter(|_| has_left) else { return };
+        let is_osr = matches!(from.kind, Code::Template(_));
+        truth.event = is_osr.then_some(Event::Osr);
+        if truth.stack.callers().next() == Some(caller) {
+            return;
+        }
+        let lowest = caller.sp.saturating_sub(if is_osr { 0 } else { truth.arch.word() as u64 });
+        let before = lowest..caller.sp.saturating_add(if is_osr { STACK_ALIGNMENT } else { MOST_ARGUMENTS });
+        let stops = truth.latest(|step| step.frame.sp == stop.frame().sp);
+        truth.pop(Confirmed { sp: before, ..caller.into() });
+        truth.change(truth.stack.with(caller, false));
+        truth.end_window(stops);
+    }
+
+    /// Ends the newest frame if control has come to its caller: at the return address,
+    /// at a deopt handler that stands for it, or where an exception is handled.
+    fn resume(&mut self, truth: &mut Truth, stop: &Stop<'_>, from: &Piece, by: Kind) {
+        let (here, to) = (stop.frame(), &self.piece);
+        let is_computed = matches!(by, Kind::IndirectJump | Kind::Return);
+        let is_compiled = matches!(to.kind, Code::Compiled { .. });
+        let is_java = is_computed && (is_compiled || matches!(to.kind, Code::Template(_)));
+        let is_ours = |pc| to.extent.contains(&pc);
+        // Whether it is a return, if it is either.
+        let returns = match truth.stack.callers().next() {
+            Some(caller) if caller == here => Some(true),
+            Some(caller) => {
+                (is_java && here.sp >= caller.sp && (!is_compiled || is_ours(caller.pc))).then_some(false)
+            }
+            None if is_java && is_compiled => {
+                let may_throw =
+                    matches!(from.kind, Code::Template(Purpose::Exceptions) | Code::Stub | Code::Safepoint);
+                Some(!may_throw && !to.is_deopt_handler(here.pc))
+            }
+            None if is_java && to.is_rethrow(here.pc) => Some(false),
+            None => {
+                let is_return_address = (is_java && to.kind == Code::Template(Purpose::Returns))
+                    || self.map.call_stub_return(stop.memory) == Some(here.pc);
+                (by == Kind::Return || is_return_address).then_some(true)
+            }
+        };
+        let Some(returns) = returns else { return };
+        let (before, stops) = (truth.stack.clone(), truth.straight);
+        let pcs = if is_compiled { to.extent.clone() } else { self.map.interpreter() };
+        truth.pop(if returns { here.into() } else { Confirmed { pc: pcs, ..here.into() } });
+        if !returns {
+            self.landed = is_compiled.then_some((before, here.sp));
+            truth.event =
+                Some(if to.is_deopt_handler(here.pc) { Event::PatchedReturn } else { Event::Throw });
+        } else if !is_computed {
+            // The call stub's handler of exceptions is a part of it that lies elsewhere.
+            truth.end_window(stops);
+            truth.event = Some(Event::Throw);
+        }
+    }
+
+    /// Looks for changes that the latest instruction has made to older frames.
+    pub fn watch(&mut self, truth: &mut Truth, stop: &Stop<'_>, before: Option<&Step>) {
+        if before.is_none() {
+            self.move_to(stop, false);
+        }
+        if matches!(self.piece.kind, Code::Stub | Code::Safepoint) {
+            self.follow_return_address(truth, stop);
+        }
+        if let Some(before) = before {
+            self.follow_rebuild(truth, stop, before);
+        }
+    }
+
+    /// A stub may choose where in its compiled caller to go on, by overwriting its own
+    /// return address.
+    fn follow_return_address(&mut self, truth: &mut Truth, stop: &Stop<'_>) {
+        let arch = truth.arch;
+        let Some(caller) = truth.stack.callers().next() else { return };
+        let slot = caller.sp.saturating_sub(arch.word() as u64);
+        let Some(pc) =
+            stop.memory.word(arch, slot).map(|pc| arch.strip(pc)).filter(|_| slot >= stop.frame().sp)
+        else {
+            return self.saved = None;
+        };
+        if pc != caller.pc && self.saved == Some(caller) {
+            let piece = self.map.piece(stop.memory, caller.pc);
+            if matches!(piece.kind, Code::Compiled { .. })
+                && piece.extent.contains(&pc)
+                && !piece.is_deopt_handler(pc)
+            {
+                truth.stack = truth.stack.replacing(caller, Frame { pc, ..caller });
+            }
+        }
+        self.saved = truth.stack.callers().next().filter(|caller| caller.pc == pc);
+    }
+}

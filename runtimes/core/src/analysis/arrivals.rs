@@ -1,0 +1,141 @@
+//! Follows code from a place at which its frame is known, whatever shape that
+//! frame has, and tracks where the caller's values go.
+
+use super::Analysis;
+use super::blocks::Role;
+use super::explore::Quest;
+use super::layouts::evaluate;
+use super::state::State;
+use super::value::{Loads, Value};
+use crate::lift::{Flow, Place, TEMPORARY};
+use crate::{Arrivals, Base, Layout, Pc, RegSet, Source};
+
+impl Analysis<'_> {
+    /// The layout at `pc`, from the first of `arrivals` that leads there.
+    pub fn follow_arrivals(&mut self, pc: Pc, arrivals: &Arrivals) -> Option<Layout> {
+        let start = self.arrival_before(pc, arrivals)?;
+        let frame = self.frame_at(start, &arrivals.frame)?;
+        self.follow_frame(start, &frame, pc)
+    }
+
+    /// The earliest arrival sees most: it alone knows of a frame that is removed
+    /// before a later one.
+    fn arrival_before(&mut self, pc: Pc, arrivals: &Arrivals) -> Option<Pc> {
+        if !arrivals.repeated {
+            return Some(arrivals.start);
+        }
+        let (mut at, mut is_arrival) = (arrivals.start, true);
+        while at.address <= pc.inside() {
+            if is_arrival && self.state_at(pc, &[Some(at)]).is_some() {
+                return Some(at);
+            }
+            let instruction = self.fetch(self.home, Place { address: at.address, mode: at.mode })?;
+            is_arrival = instruction.condition.is_none()
+                && !matches!(instruction.flow, Flow::Next | Flow::Call | Flow::Branch { .. });
+            at.address = Some(instruction.next.address).filter(|next| *next > at.address)?;
+        }
+        None
+    }
+
+    /// The frame at `start`: that of a call or else `stated`, whichever agrees with
+    /// the way in which the code returns.
+    fn frame_at(&mut self, start: Pc, stated: &Layout) -> Option<Layout> {
+        let (abi, initial) = (self.home.abi, State::initial(self.home.abi));
+        self.explore(Quest::Returns, [start].into_iter(), &initial).ok()?;
+        let (blocks, loads) = self.workspace.parts();
+        let returned = blocks
+            .ends()
+            .filter(|end| end.role == Role::Return)
+            .find_map(|end| Some((end.state.sp()?.minus(Value::initial(abi.sp))?, end.state.get(TEMPORARY))));
+        let Some((popped, target)) = returned else { return Some(stated.clone()) };
+        if popped == abi.pushed_by_call() && abi.link.is_none_or(|link| target == Some(Value::initial(link)))
+        {
+            return Some(abi.entry_layout());
+        }
+        let stated_pop = evaluate(&initial, stated.caller_sp, None, loads)?.minus(Value::initial(abi.sp));
+        stated_pop.is_none_or(|stated| stated == popped).then(|| stated.clone())
+    }
+
+    fn follow_frame(&mut self, start: Pc, frame: &Layout, pc: Pc) -> Option<Layout> {
+        // A loop that pushes leaves the stack pointer unknown. The first pass finds
+        // where, and the second gives it a new name there.
+        self.renamed.clear();
+        let mut layout = None;
+        for _ in 0..2 {
+            self.reset();
+            let mut state = State::initial(self.home.abi);
+            let caller = Caller::hold(frame, &mut state, &mut self.workspace.loads)?;
+            self.run(Quest::Reach(pc), [start].into_iter(), &state).ok()?;
+            layout = caller.locate(self.goal(pc)?);
+            let lost = self.workspace.blocks.joins().filter(|join| join.state.sp().is_none());
+            self.renamed = lost.map(|join| join.place.address).take(self.renamed.capacity()).collect();
+            if self.renamed.is_empty() {
+                break;
+            }
+        }
+        self.renamed.clear();
+        layout
+    }
+}
+
+/// The caller's values, in terms of the state on arrival.
+struct Caller {
+    sp: Value,
+    return_address: Value,
+    registers: [Option<Value>; 32],
+}
+
+impl Caller {
+    /// Reads them from `frame`, and notes in `state` the slots that hold them.
+    fn hold(frame: &Layout, state: &mut State, loads: &mut Loads) -> Option<Self> {
+        let mut held = |source, sp| {
+            let value = evaluate(state, source, sp, loads)?;
+            if let Some(address) =
+                loads.address(value.symbol).filter(|_| matches!(source, Source::Memory(..)))
+            {
+                state.note_slot(address, value);
+            }
+            Some(value)
+        };
+        let sp = held(frame.caller_sp, None)?.plus(frame.bias)?;
+        let return_address = held(frame.return_address, Some(sp))?;
+        let mut registers = [None; 32];
+        for (reg, value) in RegSet(u32::MAX).iter().zip(&mut registers) {
+            *value = held(frame.get(reg), Some(sp));
+        }
+        state.watch(return_address);
+        Some(Self { sp, return_address, registers })
+    }
+
+    /// Where they are in `state`.
+    fn locate(&self, state: &State) -> Option<Layout> {
+        let abi = state.abi();
+        // An unseen path may move the stack pointer, but not the frame pointer.
+        let bases = || [abi.fp, abi.sp].into_iter().chain(RegSet(u32::MAX).iter());
+        let by_register =
+            |value: Value| bases().find_map(|reg| Some((Base::Register(reg), value.minus(state.get(reg)?)?)));
+        let in_slot = |value, sp: Option<Value>| {
+            let by_sp = state.slots_holding(value).find_map(|slot| Some((Base::CallerSp, slot.minus(sp?)?)));
+            let (base, offset) = by_sp.or_else(|| state.slots_holding(value).find_map(by_register))?;
+            Some(Source::Memory(base, offset))
+        };
+        let in_register = |value| by_register(value).map(|(base, offset)| Source::Value(base, offset));
+        let place = |value| in_slot(value, Some(self.sp)).or_else(|| in_register(value));
+
+        // Only what a callee preserves can be read at a return address.
+        let is_kept = |source: &Source| matches!(source, Source::Value(Base::Register(reg), _) if [abi.fp, abi.sp].contains(reg));
+        let caller_sp = in_register(self.sp)
+            .filter(is_kept)
+            .or_else(|| in_slot(self.sp, None))
+            .or_else(|| in_register(self.sp))?;
+        let mut layout = Layout::new(abi, caller_sp, place(self.return_address)?);
+        for (reg, value) in RegSet(u32::MAX).iter().zip(self.registers) {
+            let source = match value {
+                Some(value) if state.get(reg) == Some(value) => Some(Source::Value(Base::Register(reg), 0)),
+                value => value.and_then(place),
+            };
+            layout.set(reg, source.unwrap_or(Source::Unknown));
+        }
+        Some(layout)
+    }
+}

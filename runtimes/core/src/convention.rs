@@ -1,0 +1,38 @@
+//! What a runtime's calling conventions say of code that its metadata does not
+//! describe.
+
+use crate::{Layout, Pc, Reg, Rule};
+
+/// How control enters and leaves code that a runtime wrote by its own rules: an
+/// interpreter, a stub, an adapter, or a compiler's output between safepoints.
+///
+/// By giving one, a runtime also vouches that
+/// - each call either has a published rule, comes back, or is followed by a trap;
+/// - a direct jump out of the code's extent is a tail call.
+///
+/// The rule for a pc is derived from the `arrivals`, else by running ahead, else
+/// from the code's entries. If all fail, it is the `usual` one.
+#[derive(Clone, Debug, Default)]
+pub struct Convention {
+    /// Where the frame is known without any analysis.
+    pub arrivals: Option<Arrivals>,
+    /// The frame at an indirect jump. With `None`, such a jump shows nothing.
+    pub exit: Option<Layout>,
+    /// The frame at a jump to this register, if that differs from `exit`.
+    pub throw: Option<(Reg, Layout)>,
+    /// The frame wherever the code itself gives no rule.
+    pub usual: Option<Rule>,
+}
+
+/// The places at which control comes into some code.
+#[derive(Clone, Debug)]
+pub struct Arrivals {
+    /// The first.
+    pub start: Pc,
+    /// Whether control also comes in after each jump, return or trap, where
+    /// nothing earlier leads. The code from `start` on must then hold no data.
+    pub repeated: bool,
+    /// The frame on arrival. Code that returns to what a call would have left is
+    /// taken to be called instead, as a local subroutine is.
+    pub frame: Layout,
+}

@@ -1,0 +1,132 @@
+//! How each kind of blob is entered and left. The core's analysis does the rest, so
+//! no instruction is matched here and no stub is known by name.
+
+use framecheck_core::{Abi, Address, Arrivals, Base, Convention, Error, Layout, Memory, Pc, Rule, Source};
+
+use crate::port::{RETURN_ADDRESS_SLOT, SENDER_SP_SLOT};
+use crate::{Blob, BlobKind, HotSpot};
+
+fn arrivals(start: Address, repeated: bool, frame: Layout) -> Option<Arrivals> {
+    Some(Arrivals { start: Pc::interrupted(start), repeated, frame })
+}
+
+impl HotSpot {
+    /// Stubs follow C's convention as far as they call and are called by C.
+    pub(crate) fn abi(&self, kind: BlobKind) -> &'static Abi {
+        if kind == BlobKind::Nmethod { self.port.java } else { self.port.java.arch.abi() }
+    }
+
+    /// A layout that vouches for no register but the frame pointer.
+    fn java_layout(&self, caller_sp: Source, return_address: Source, fp: Source) -> Layout {
+        let mut layout = Layout::new(self.port.java, caller_sp, return_address);
+        layout.set(self.port.java.fp, fp);
+        layout
+    }
+
+    fn unchanged_fp(&self) -> Source {
+        Source::Value(Base::Register(self.port.java.fp), 0)
+    }
+
+    /// A complete compiled frame: its top two words are the return address and the
+    /// caller's frame pointer.
+    pub(crate) fn compiled_frame(&self, blob: &Blob) -> Layout {
+        let saved = |words| Source::Memory(Base::CallerSp, self.port.words(words));
+        self.java_layout(
+            Source::Value(Base::Register(self.port.java.sp), blob.frame_size),
+            saved(-1),
+            saved(-2),
+        )
+    }
+
+    fn interpreter_frame(&self) -> Layout {
+        let slot = |index| Source::Memory(Base::Register(self.port.java.fp), self.port.words(index));
+        self.java_layout(slot(SENDER_SP_SLOT), slot(RETURN_ADDRESS_SLOT), slot(0))
+    }
+
+    /// An adapter may have put arguments between the caller's frame and the return address.
+    fn interpreter_entry(&self) -> Layout {
+        let (abi, own) = (self.port.java, |reg| Source::Value(Base::Register(reg), 0));
+        let return_address = abi.link.map_or(Source::Memory(Base::Register(abi.sp), 0), own);
+        let mut layout = self.java_layout(own(self.port.sender_sp), return_address, self.unchanged_fp());
+        layout.set(self.port.method, own(self.port.method));
+        layout
+    }
+
+    /// Code that was jumped to on behalf of a frame which is still there, and goes on
+    /// at `return_address`.
+    fn on_behalf(&self, return_address: Source) -> Layout {
+        self.java_layout(
+            Source::Value(Base::Register(self.port.java.sp), 0),
+            return_address,
+            self.unchanged_fp(),
+        )
+    }
+
+    pub(crate) fn convention_in(
+        &self,
+        memory: &dyn Memory,
+        blob: &Blob,
+        pc: Pc,
+    ) -> Result<Convention, Error> {
+        let (port, start) = (&self.port, blob.code.start);
+        let called = self.abi(blob.kind).entry_layout();
+        let thrown = self.on_behalf(Source::Value(Base::Register(port.exception_pc), 0));
+        let (none, tail_calls) =
+            (Convention::default(), Convention { exit: Some(called.clone()), ..Convention::default() });
+        Ok(match blob.kind {
+            BlobKind::Nmethod => return self.nmethod_convention(memory, blob, pc),
+            BlobKind::Interpreter => {
+                let (codelet, frame) = (self.codelet_at(memory, pc.inside())?, self.interpreter_frame());
+                if codelet.is_method_entry {
+                    Convention {
+                        arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()),
+                        ..none
+                    }
+                } else {
+                    let usual = Some(Rule::Layout(frame.clone()));
+                    Convention { arrivals: arrivals(codelet.code.start, true, frame), usual, ..none }
+                }
+            }
+            BlobKind::MethodHandleAdapters => {
+                Convention { arrivals: arrivals(start, true, self.interpreter_entry()), ..none }
+            }
+            BlobKind::Adapters | BlobKind::NativeWrapper => {
+                Convention { arrivals: arrivals(start, true, called), ..tail_calls }
+            }
+            BlobKind::Stub => Convention { arrivals: arrivals(start, false, called), ..none },
+            BlobKind::Stubs => {
+                Convention { throw: port.handler.map(|handler| (handler, thrown)), ..tail_calls }
+            }
+            BlobKind::Exception => {
+                Convention { arrivals: arrivals(start, false, thrown.clone()), exit: Some(thrown), ..none }
+            }
+            // The blob for polls at a return is called, and is told apart by how it returns.
+            BlobKind::Safepoint => {
+                let offset =
+                    self.threads.saved_exception_pc.try_into().map_err(|_| Error::Metadata(pc.address))?;
+                let polled = self.on_behalf(Source::Memory(Base::Register(port.thread), offset));
+                Convention { arrivals: arrivals(start, false, polled), ..none }
+            }
+            // No register leads to the caller while the frames are being rebuilt.
+            BlobKind::Deoptimization => {
+                Convention { arrivals: arrivals(start, false, called), usual: Some(Rule::Expression), ..none }
+            }
+        })
+    }
+
+    fn nmethod_convention(&self, memory: &dyn Memory, blob: &Blob, pc: Pc) -> Result<Convention, Error> {
+        let (nmethod, frame, none) =
+            (self.nmethod(memory, blob)?, self.compiled_frame(blob), Convention::default());
+        Ok(if nmethod.call_stubs.contains(&pc.inside()) {
+            Convention { usual: Some(Rule::Layout(self.port.java.entry_layout())), ..none }
+        } else if pc.inside() >= nmethod.call_stubs.end {
+            Convention { arrivals: arrivals(nmethod.call_stubs.end, true, frame), ..none }
+        } else {
+            // For a loop without end, once the entry has been overwritten with a jump.
+            Convention {
+                usual: (pc.inside() >= nmethod.frame_complete).then_some(Rule::Layout(frame)),
+                ..none
+            }
+        })
+    }
+}
