@@ -4,7 +4,6 @@
 
 mod support;
 
-
 use framecheck::unwinder::{Answer, Core, UNWINDERS, Unwinder};
 use framecheck::{CaseFile, CaseRun, Error, Job, Verdict, built_in_cases, report, run_case};
 use framecheck_recording::{Arch, Stop};

@@ -2,7 +2,6 @@
 
 mod support;
 
-
 use framecheck::unwinder::{Answer, Core, End, Unwinder};
 use framecheck::{Error, FrameCounts, Outcome};
 use framecheck_recording::Stop;

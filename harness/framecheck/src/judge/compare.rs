@@ -18,6 +18,8 @@ pub(super) struct Claim {
     ends_at: Option<Frame>,
     /// Some caller has been compared already.
     compared: bool,
+    /// During a handover, what the same answer says beneath the other stack.
+    alternative: Option<Box<Claim>>,
 }
 
 pub(super) enum Finding {
@@ -32,6 +34,7 @@ impl Finding {
         match (self, other) {
             (Self::Settled(a), Self::Settled(b)) => Self::Settled(a.min(b)),
             (exact @ Self::Settled(Verdict::Exact), _) | (_, exact @ Self::Settled(Verdict::Exact)) => exact,
+            (Self::Open(a), Self::Open(b)) => Self::Open(Claim { alternative: Some(b.into()), ..a }),
             (open @ Self::Open(_), _) | (_, open @ Self::Open(_)) => open,
         }
     }
@@ -61,6 +64,7 @@ pub(super) fn compare(top: Frame, callers: &Stack, answer: &Answer) -> Finding {
             older: older.to_vec(),
             ends_at: answer.frames.last().copied().filter(|_| whole),
             compared: callers.callers().next().is_some(),
+            alternative: None,
         }),
     }
 }
@@ -84,7 +88,9 @@ impl<'a> Hindsight<'a> {
         let mut hindsight = Self { eras, usual: HashMap::new(), backed: HashSet::new() };
         let mut backed = HashSet::new();
         let mut votes: HashMap<(usize, &[Frame]), u64> = HashMap::new();
-        for (claim, stops) in claims.filter(|(claim, _)| claim.ends_at.is_some()) {
+        for (claim, stops) in
+            claims.filter(|(claim, _)| claim.ends_at.is_some() && claim.alternative.is_none())
+        {
             if let Some(rest) = hindsight.unconfirmed(claim) {
                 *votes.entry((claim.era, rest)).or_default() += stops;
                 backed.extend(claim.compared.then_some((claim.era, rest)));
@@ -118,6 +124,11 @@ impl<'a> Hindsight<'a> {
 
     /// The verdict, and whether it rests in part on unconfirmed frames.
     pub fn settle(&self, claim: &'a Claim) -> (Verdict, bool) {
+        let own = self.settle_one(claim);
+        claim.alternative.as_ref().map_or(own, |other| own.min(self.settle(other)))
+    }
+
+    fn settle_one(&self, claim: &'a Claim) -> (Verdict, bool) {
         let Some(rest) = self.unconfirmed(claim) else { return (Verdict::Wrong, false) };
         let has_origin = self.eras[claim.era].origin.is_some();
         let confirmed = self.confirmed(claim.era, claim.returned).len();

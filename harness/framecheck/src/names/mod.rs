@@ -5,6 +5,7 @@ mod generated;
 use std::ops::Range;
 use std::sync::Arc;
 
+use cpp_demangle::DemangleOptions;
 use framecheck_core::Address;
 use framecheck_native::Symbols;
 use framecheck_recording::{Module, Stop};
@@ -83,7 +84,11 @@ impl Names {
             return Some((piece.name.clone(), start));
         }
         let symbol = self.find(address)?.symbols.at(Address(address))?;
-        Some((printable(&symbol.name), symbol.start.0))
+        // Parameters would make a C++ name too long for a report.
+        let options = DemangleOptions::new().no_params().no_return_type();
+        let plain = cpp_demangle::Symbol::new(&symbol.name).ok().filter(|_| symbol.name.starts_with("_Z"));
+        let plain = plain.and_then(|plain| plain.demangle_with_options(&options).ok());
+        Some((printable(plain.as_ref().unwrap_or(&symbol.name)), symbol.start.0))
     }
 
     /// `pc` as `function+0x1c`, or else by its file. A return address is named

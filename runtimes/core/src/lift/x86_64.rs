@@ -1,5 +1,6 @@
 //! The x86_64 lifter, on yaxpeax's decoder.
 
+use arrayvec::ArrayVec;
 use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::{InstDecoder, Instruction as Decoded, Opcode, Operand, RegSpec, register_class};
 
@@ -12,7 +13,8 @@ const RSP: Reg = Reg(7);
 const DWARF: [u8; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
 
 pub(super) fn lift(bytes: &[u8], at: Place) -> Option<Instruction> {
-    let decoded = InstDecoder::default().decode_slice(bytes).ok()?;
+    let decode = |bytes: &[u8]| InstDecoder::default().decode_slice(bytes).ok();
+    let decoded = decode(bytes).or_else(|| decode(&stand_in_for_mask(bytes)?))?;
     let address = Address(at.address.0.checked_add(decoded.len().to_const())?);
     let mut out = Instruction::new(Place { address, ..at });
     let is_last = decoded.len().to_const() == bytes.len() as u64;
@@ -20,6 +22,33 @@ pub(super) fn lift(bytes: &[u8], at: Place) -> Option<Instruction> {
         opaque(&decoded, &mut out);
     }
     Some(out)
+}
+
+/// The decoder lacks AVX-512's instructions on mask registers. This turns one into an
+/// AVX instruction of the same length that writes the same general register, or at
+/// least the same memory.
+fn stand_in_for_mask(bytes: &[u8]) -> Option<ArrayVec<u8, 15>> {
+    let mut bytes = ArrayVec::try_from(bytes).ok()?;
+    // The last byte of the VEX prefix, and the opcode map.
+    let (last, map) = match bytes[..] {
+        [0xc5, _, _, ..] => (1, 1),
+        [0xc4, selector, _, _, ..] => (2, selector & 31),
+        _ => return None,
+    };
+    let (opcode, prefix) = match (map, bytes[last + 1]) {
+        // kmov to memory and to a general register: vmovlps and vmovmskps.
+        (1, 0x91) => (0x13, 0),
+        (1, 0x93) => (0x50, 0),
+        // The other moves, logic and tests: vucomiss.
+        (1, 0x41..=0x4b | 0x90 | 0x92 | 0x98 | 0x99) => (0x2e, 0),
+        // The shifts: vroundps.
+        (3, 0x30..=0x33) => (0x08, 1),
+        _ => return None,
+    };
+    // Only the short prefix has a register bit here. No second source is named.
+    bytes[last] = if last == 1 { bytes[last] & 0x80 } else { 0 } | 0x78 | prefix;
+    bytes[last + 1] = opcode;
+    Some(bytes)
 }
 
 /// Lifts a transfer of control, or returns `None` for anything else.
