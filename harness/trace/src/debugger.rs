@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use foldhash::fast::FixedState;
 use framecheck_recording::{Arch, Memory, Registers, Segment};
 
 use crate::Error;
@@ -115,7 +116,7 @@ const BLOCK: usize = 1024;
 /// Memory at one stop. Each block is fetched once, so small reads are cheap.
 pub(crate) struct Fetched<'a> {
     source: &'a dyn Memory,
-    blocks: RefCell<HashMap<u64, Option<Box<[u8; BLOCK]>>>>,
+    blocks: RefCell<HashMap<u64, Option<Box<[u8; BLOCK]>>, FixedState>>,
 }
 
 impl<'a> Fetched<'a> {

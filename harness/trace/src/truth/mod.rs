@@ -19,6 +19,7 @@ use framecheck_recording::{Arch, Frame, Process, Registers, Stop};
 use self::damage::Damage;
 pub use self::event::Event;
 use self::jvm::Jvm;
+use self::signal::Saved;
 pub use self::stack::{Base, Confirmed, Era, Stack};
 use crate::decode::{Decoded, Kind};
 use crate::{Decoder, Error};
@@ -88,6 +89,8 @@ pub(crate) struct Truth {
     /// callers. `longjmp` and context switches land on these.
     landings: HashMap<Frame, Stack>,
     damage: Damage,
+    /// The frames that handlers have interrupted, newest last.
+    signals: Vec<Saved>,
     /// The JVM that the process has loaded, and the process as it was last searched for one.
     jvm: Option<Jvm>,
     searched: Option<Arc<Process>>,
@@ -110,6 +113,7 @@ impl Truth {
             switched_down_from: None,
             landings,
             damage,
+            signals: Vec::new(),
             jvm: None,
             searched: None,
             handover: None,
@@ -172,6 +176,7 @@ impl Truth {
         if let Some(before) = &before {
             self.advance(&stop, before, &step, signalled, jvm.as_mut());
         }
+        self.follow_handler(&stop, jvm.as_mut());
         if let Some(jvm) = &mut jvm {
             jvm.watch(self, &stop, before.as_ref());
         }
@@ -198,10 +203,11 @@ impl Truth {
         let next = before.pc + u64::from(decoded.length);
         let went_on = now.frame.pc == next || now.frame == before;
         let from = jvm.as_mut().map(|jvm| jvm.move_to(stop, went_on));
-        if let Some([interrupted, caller]) =
+        if let Some((interrupted, caller)) =
             signalled.then(|| signal::frames_beneath_handler(stop, before)).flatten()
         {
-            self.change(self.stack.with(interrupted, true).with(caller, false));
+            self.change(self.stack.with(interrupted.frame, true).with(caller, false));
+            self.signals.push(interrupted);
             self.event = Some(Event::Signal);
         } else if decoded.kind == Kind::Call && self.has_called(before, next, decoded.is_conditional, now) {
             if let Some(jvm) = jvm {
@@ -221,6 +227,19 @@ impl Truth {
             }
             (self.straight, self.switched_down_from) = (0, None);
         }
+    }
+
+    /// Moves an interrupted frame to the pc that its handler has chosen for it.
+    fn follow_handler(&mut self, stop: &Stop<'_>, jvm: Option<&mut Jvm>) {
+        while self.signals.pop_if(|saved| self.stack.callers().all(|frame| frame != saved.frame)).is_some() {}
+        let Some(saved) = self.signals.last_mut() else { return };
+        let Some(pc) = stop.memory.word(self.arch, saved.pc_slot).filter(|pc| *pc != saved.frame.pc) else {
+            return;
+        };
+        let (old, new) = (saved.frame, Frame { pc, ..saved.frame });
+        saved.frame = new;
+        let stays = jvm.is_some_and(|jvm| jvm.stays_at_poll(self, stop, old, pc));
+        self.stack = self.stack.replacing(old, &[new, old][..1 + usize::from(stays)]);
     }
 
     /// A call may be skipped by its condition, or serve only to read the pc.
@@ -292,7 +311,7 @@ impl Truth {
     /// Control has reached `here` by way of a register, the stack or the kernel.
     fn arrive(&mut self, here: Frame, by: Kind) -> Option<Handover> {
         let Some((caller, older)) = self.stack.split() else { return self.arrive_without_callers(here, by) };
-        // A handler may have changed the pc in the context that it returns to.
+        // On arm, a saved pc may have the Thumb bit.
         if caller == here || (by == Kind::SystemCall && self.stack.is_interrupted() && caller.sp == here.sp) {
             self.landings.insert(here, older.clone());
             self.change(older);

@@ -124,16 +124,16 @@ impl Stack {
         }
     }
 
-    /// This stack with `new` in the place of `old`.
-    pub(super) fn replacing(&self, old: Frame, new: Frame) -> Self {
-        let Some((_, older)) = self.unwindings().find(|(frame, _)| *frame == old) else {
+    /// This stack with `new`, newest first, in the place of `old`.
+    pub(super) fn replacing(&self, old: Frame, new: &[Frame]) -> Self {
+        let Some((node, (_, older))) =
+            self.nodes().zip(self.unwindings()).find(|(node, _)| node.frame == old)
+        else {
             return self.clone();
         };
+        let replaced = new.iter().rev().fold(older, |stack, frame| stack.with(*frame, node.interrupted));
         let newer: Vec<_> = self.nodes().take_while(|node| node.frame != old).collect();
-        newer
-            .iter()
-            .rev()
-            .fold(older.with(new, false), |stack, node| stack.with(node.frame, node.interrupted))
+        newer.iter().rev().fold(replaced, |stack, node| stack.with(node.frame, node.interrupted))
     }
 
     /// The newest caller, and the stack once it runs again.

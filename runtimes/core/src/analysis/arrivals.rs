@@ -37,23 +37,33 @@ impl Analysis<'_> {
         None
     }
 
-    /// The frame at `start`: that of a call or else `stated`, whichever agrees with
-    /// the way in which the code returns.
+    /// The frame at `start`. It is `stated`, unless the code returns as one that was
+    /// called does, or as one that was jumped to with a frame record in place.
     fn frame_at(&mut self, start: Pc, stated: &Layout) -> Option<Layout> {
         let (abi, initial) = (self.home.abi, State::initial(self.home.abi));
         self.explore(Quest::Returns, [start].into_iter(), &initial).ok()?;
         let (blocks, loads) = self.workspace.parts();
-        let returned = blocks
-            .ends()
-            .filter(|end| end.role == Role::Return)
-            .find_map(|end| Some((end.state.sp()?.minus(Value::initial(abi.sp))?, end.state.get(TEMPORARY))));
-        let Some((popped, target)) = returned else { return Some(stated.clone()) };
-        if popped == abi.pushed_by_call() && abi.link.is_none_or(|link| target == Some(Value::initial(link)))
+        let mut returns = blocks.ends().filter(|end| end.role == Role::Return);
+        let Some((sp, target)) = returns.find_map(|end| Some((end.state.sp()?, end.state.get(TEMPORARY))))
+        else {
+            return Some(stated.clone());
+        };
+        let (above, word) = (|reg| sp.minus(Value::initial(reg)), i32::from(abi.word));
+        if above(abi.sp) == Some(abi.pushed_by_call())
+            && abi.link.is_none_or(|link| target == Some(Value::initial(link)))
         {
             return Some(abi.entry_layout());
         }
-        let stated_pop = evaluate(&initial, stated.caller_sp, None, loads)?.minus(Value::initial(abi.sp));
-        stated_pop.is_none_or(|stated| stated == popped).then(|| stated.clone())
+        let stated_sp = evaluate(&initial, stated.caller_sp, None, loads)?;
+        if stated_sp == sp || stated_sp.minus(Value::initial(abi.sp)).is_none() {
+            return Some(stated.clone());
+        }
+        let saved = |words: i32| Source::Memory(Base::CallerSp, -words * word);
+        let mut record = Layout::new(abi, Source::Value(Base::Register(abi.fp), 2 * word), saved(1));
+        abi.preserved
+            .iter()
+            .for_each(|reg| record.set(reg, if reg == abi.fp { saved(2) } else { Source::Unknown }));
+        (above(abi.fp) == Some(2 * word)).then_some(record)
     }
 
     fn follow_frame(&mut self, start: Pc, frame: &Layout, pc: Pc) -> Option<Layout> {

@@ -59,22 +59,21 @@ impl Jvm {
     pub fn transfer(&mut self, truth: &mut Truth, stop: &Stop<'_>, from: &Piece, by: Kind) -> bool {
         let (here, to, landed) = (stop.frame(), self.piece.clone(), self.landed.take());
         let is_computed = matches!(by, Kind::IndirectJump | Kind::Return);
-        if to.kind == Code::Native {
+        if to.kind == Code::Native || by == Kind::SystemCall {
             return false;
         } else if self.recover(truth) {
             return true;
-        } else if by == Kind::SystemCall {
-            return to.kind == Code::Safepoint && Self::stays_at_poll(truth, here);
         }
         match (&from.kind, &to.kind) {
-            (Code::Template(_), Code::MethodEntry | Code::Adapter) if is_computed => {
+            (Code::Template(_), Code::MethodEntry | Code::Adapter) if by == Kind::IndirectJump => {
                 truth.enter(stop);
                 truth.event = Some(Event::InterpreterCall);
             }
             // With a link register, the interpreter passes on an exception from the VM by
             // jumping, as if the stub had been called instead.
             (Code::Template(_), Code::Stub)
-                if truth.arch.link().is_some() && Self::has_frame(truth, here, 0) == Some(true) =>
+                if truth.arch.link().is_some()
+                    && truth.stack.callers().next().is_some_and(|caller| here.sp < caller.sp) =>
             {
                 truth.enter(stop)
             }
@@ -96,21 +95,15 @@ impl Jvm {
         true
     }
 
-    /// Whether there is more on the stack than the call by caller number `index` has
-    /// left there, if that caller is known.
-    fn has_frame(truth: &Truth, here: Frame, index: usize) -> Option<bool> {
-        truth.stack.callers().nth(index).map(|caller| here.sp + truth.pushed_by_call() < caller.sp)
-    }
-
-    /// A signal handler has sent the thread from a poll to a safepoint blob. Unless the
-    /// poll was that of a return, the frame is still there, and is the blob's caller.
-    fn stays_at_poll(truth: &mut Truth, here: Frame) -> bool {
-        let is_built = truth.stack.is_interrupted() && Self::has_frame(truth, here, 1) != Some(false);
-        if is_built {
-            truth.change(truth.stack.clone());
-            truth.event = Some(Event::Safepoint);
-        }
-        is_built
+    /// Whether a signal handler is sending the thread from a poll in the frame `polled`
+    /// to a safepoint blob at `pc`. That frame is then the blob's caller, unless the poll
+    /// was that of a return.
+    pub fn stays_at_poll(&mut self, truth: &mut Truth, stop: &Stop<'_>, polled: Frame, pc: u64) -> bool {
+        let caller = truth.stack.callers().skip_while(|frame| *frame != polled).nth(1);
+        let stays = self.map.piece(stop.memory, pc).kind == Code::Safepoint
+            && caller.is_none_or(|caller| polled.sp + truth.pushed_by_call() < caller.sp);
+        truth.event = stays.then_some(Event::Safepoint);
+        stays
     }
 
     /// Compiled code returns with the stack pointer that it was entered with, so an
@@ -201,7 +194,7 @@ impl Jvm {
                 && piece.extent.contains(&pc)
                 && !piece.is_deopt_handler(pc)
             {
-                truth.stack = truth.stack.replacing(caller, Frame { pc, ..caller });
+                truth.stack = truth.stack.replacing(caller, &[Frame { pc, ..caller }]);
             }
         }
         self.saved = truth.stack.callers().next().filter(|caller| caller.pc == pc);

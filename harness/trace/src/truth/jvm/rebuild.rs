@@ -60,7 +60,7 @@ impl Jvm {
                     let pc = read(*pc_slot).map_or(frame.pc, |pc| arch.strip(pc));
                     let now = Frame { pc, sp: sp_slot.and_then(read).unwrap_or(frame.sp) };
                     if now != *frame {
-                        truth.stack = truth.stack.replacing(std::mem::replace(frame, now), now);
+                        truth.stack = truth.stack.replacing(std::mem::replace(frame, now), &[now]);
                     }
                 }
             }
