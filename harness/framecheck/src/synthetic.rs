@@ -5,9 +5,9 @@ use std::ops::ControlFlow;
 
 use framecheck_recording::Arch;
 use framecheck_synth::{Built, Case, Dialect, Role};
-use framecheck_trace::{Seen, Stepper, step_image};
+use framecheck_trace::{Handover, Seen, Stepper, step_image};
 
-use crate::judge::{FunctionNames, Judge, Oracle, Subject, scope_text};
+use crate::judge::{FunctionNames, Judge, Observed, Oracle, Subject, scope_text};
 use crate::names::Names;
 use crate::unwinder::{Answer, Unwinder};
 use crate::{Error, Outcome, Verdict};
@@ -81,18 +81,18 @@ pub fn run_case(
     on_stop: &dyn Fn(),
 ) -> Result<CaseRun, Error> {
     let built = job.dialect.build(job.case, job.arch)?;
-    let functions = |id| job.case.name_of_id(id).map(str::to_owned);
-    // No statement hands over, so no verdict has to wait.
-    let (mut judge, mut oracle) = (Judge::new(unwinders, 0), Oracle::new(job.case, &built.witness));
+    let functions = |id| built.witness.function(id).map(|name| job.case.name(name).to_owned());
+    let (mut judge, mut oracle) =
+        (Judge::new(unwinders, Handover::HINDSIGHT), Oracle::new(job.case, &built.witness));
     let (mut ran, mut details, mut failure) =
         (vec![false; built.witness.notes.len()], Details::default(), None);
     let mut observe = |seen: &Seen<'_>| {
-        let (index, logical) = oracle.observe(seen)?;
-        let answer = judge.hear(seen, logical)?.first().filter(|_| job.detailed).cloned();
-        ran[index] = true;
+        let observed = oracle.observe(seen)?;
+        let answer = judge.hear(seen, observed.logical.clone())?.first().filter(|_| job.detailed).cloned();
+        ran[observed.index] = true;
         if let Some(answer) = answer {
-            details.rules.entry(index).or_insert_with(|| judge.unwinders[0].explain(&seen.stop));
-            details.note(&built, index, &answer, &judge.names, &functions);
+            details.rules.entry(observed.index).or_insert_with(|| judge.unwinders[0].explain(&seen.stop));
+            details.note(&built, &observed, &answer, &judge.names, &functions);
         }
         on_stop();
         Ok::<_, Error>(())
@@ -128,7 +128,7 @@ impl Details {
     fn note(
         &mut self,
         built: &Built,
-        index: usize,
+        observed: &Observed,
         answer: &Answer,
         names: &Names,
         functions: FunctionNames<'_>,
@@ -138,28 +138,30 @@ impl Details {
         let mut stack = Vec::new();
         for (number, frame) in answer.frames.iter().enumerate() {
             let inside = frame.pc.saturating_sub((number > 0).into());
-            stack.push(match by_frame.next_if(|scopes| scopes[0].0 == number) {
+            // Elsewhere an unwinder can only offer the nearest record.
+            let is_carried =
+                observed.logical.scopes.binary_search_by_key(&number, |(frame, _)| *frame).is_ok();
+            stack.push(match by_frame.next_if(|scopes| scopes[0].0 == number).filter(|_| is_carried) {
                 Some(scopes) => {
                     let text = scopes
                         .iter()
                         .map(|(_, scope)| scope_text(scope, functions))
                         .collect::<Vec<_>>()
                         .join(" ");
-                    self.scopes.extend(built.witness.index_of(inside).map(|index| (index, text.clone())));
+                    // An interpreter's instructions serve every function.
+                    let own =
+                        built.witness.index_of(inside).filter(|index| built.witness.notes[*index].line > 0);
+                    self.scopes.extend(own.map(|index| (index, text.clone())));
                     text
                 }
                 None => names.function(inside).map_or("?".into(), |(name, _)| name),
             });
         }
-        if built.witness.notes[index].role == Role::WorkStart {
+        if let Some(line) = observed.work {
             let runs = stack.chunk_by(|a, b| a == b).map(|run| {
                 if run.len() > 2 { format!("{} x{}", run[0], run.len()) } else { run.join(" | ") }
             });
-            let text = format!(
-                "line {:<3} {}",
-                built.witness.notes[index].line,
-                runs.collect::<Vec<_>>().join(" | ")
-            );
+            let text = format!("line {line:<3} {}", runs.collect::<Vec<_>>().join(" | "));
             let order = self.work_stacks.len();
             self.work_stacks.entry(text).or_insert((order, 0)).1 += 1;
         }
@@ -170,6 +172,7 @@ impl Details {
         let lines = built.witness.notes.iter().enumerate().map(|(index, note)| {
             function = judge.names.function(note.address).unwrap_or(function.clone());
             let text = match note.role {
+                Role::Trap => "(dead: trap)".into(),
                 Role::Padding => format!("(dead: padding, {} bytes)", note.length),
                 Role::Data => format!("(dead: data, {} bytes)", note.length),
                 _ => judge

@@ -4,7 +4,7 @@ use std::fmt;
 
 use framecheck_recording::{Arch, Image};
 
-use crate::{Case, CaseError, Witness, llvm};
+use crate::{Case, CaseError, Witness, hotspot, llvm};
 
 /// A case, made into a program.
 #[derive(Clone, Debug)]
@@ -25,11 +25,12 @@ pub struct Dialect {
     /// The metadata that it writes.
     pub summary: &'static str,
     pub(crate) label: fn(Arch) -> &'static str,
+    pub(crate) obstacle: fn(&Case) -> Option<CaseError>,
     pub(crate) build: fn(&Case, Arch) -> Result<Built, CaseError>,
 }
 
 /// Every dialect.
-pub static DIALECTS: &[Dialect] = &[llvm::DIALECT];
+pub static DIALECTS: &[Dialect] = &[llvm::DIALECT, hotspot::JDK_8, hotspot::JDK_17, hotspot::JDK_25];
 
 impl Dialect {
     /// How the format is verified on `arch`: `live`, `from source` or
@@ -38,12 +39,18 @@ impl Dialect {
         (self.label)(arch)
     }
 
+    /// Why `case` is not applicable: the first thing in it that the runtime
+    /// cannot express.
+    pub fn obstacle(&self, case: &Case) -> Option<CaseError> {
+        (self.obstacle)(case)
+    }
+
     /// Compiles `case`. The same input always gives the same bytes.
     ///
     /// # Errors
-    /// Fails if the code is too large to encode.
+    /// Fails if the case is not applicable, or its code is too large to encode.
     pub fn build(&self, case: &Case, arch: Arch) -> Result<Built, CaseError> {
-        (self.build)(case, arch)
+        self.obstacle(case).map_or_else(|| (self.build)(case, arch), Err)
     }
 }
 

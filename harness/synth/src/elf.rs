@@ -23,6 +23,8 @@ pub(crate) const TEXT_ADDRESS: u64 = Image::ADDRESSES.start + HEADERS;
 pub(crate) const DATA_ADDRESS: u64 = Image::ADDRESSES.start.midpoint(STACK_END);
 pub(crate) const EXIDX: &str = ".ARM.exidx";
 const STACK_END: u64 = Image::ADDRESSES.end;
+/// The most stack that leaves room for the data.
+pub(crate) const LARGEST_STACK: u64 = (STACK_END - DATA_ADDRESS) / 4 * 3;
 /// Stack above the first frame, and below the deepest.
 const STACK_MARGIN: u64 = 256;
 
@@ -39,6 +41,8 @@ pub(crate) struct Linker {
     text: Vec<u8>,
     sections: Vec<(&'static str, Range<usize>)>,
     pub data: Vec<u8>,
+    /// The exported variables in the data.
+    pub variables: Vec<(String, Range<u64>)>,
     /// The first is where the process starts, and ends with its exit.
     pub symbols: Vec<Symbol>,
     pub record_kinds: Vec<(u64, RecordKind)>,
@@ -48,12 +52,13 @@ pub(crate) struct Linker {
 impl Linker {
     /// Starts with `code`, which was assembled for [`TEXT_ADDRESS`].
     pub fn new(arch: Arch, code: &[u8]) -> Self {
-        let (data, symbols, record_kinds, return_addresses) = Default::default();
+        let (data, variables, symbols, record_kinds, return_addresses) = Default::default();
         let mut linker = Self {
             arch,
             text: Vec::new(),
             sections: Vec::new(),
             data,
+            variables,
             symbols,
             record_kinds,
             return_addresses,
@@ -79,7 +84,7 @@ impl Linker {
         let stack = STACK_END - (survey.stack + 2 * STACK_MARGIN).next_multiple_of(4096)..STACK_END;
         let module = Module { name: "image".into(), file: self.file(&stack)?.into(), bias: 0 };
         let instructions: Vec<_> = (notes.iter().filter(|note| !note.role.is_dead()))
-            .map(|note| Instruction { address: note.address, length: note.length, thumb: note.thumb })
+            .map(|note| Instruction { address: note.address, length: note.length as u8, thumb: note.thumb })
             .collect();
         let start_up = &self.symbols[0].range;
         let last =
@@ -173,12 +178,22 @@ impl Linker {
             segment.recalculate_ranges(&builder.sections);
         }
 
-        for Symbol { name, range, thumb } in &self.symbols {
+        self.add_symbols(&mut builder, text[0], data);
+        let mut file = Vec::new();
+        builder.write(&mut file)?;
+        Ok(file)
+    }
+
+    fn add_symbols<'a>(&'a self, builder: &mut Builder<'a>, text: SectionId, data: SectionId) {
+        let functions = self.symbols.iter().map(|it| (&it.name, &it.range, it.thumb, text, elf::STT_FUNC));
+        let variables =
+            self.variables.iter().map(|(name, range)| (name, range, false, data, elf::STT_OBJECT));
+        for (name, range, thumb, section, kind) in functions.chain(variables) {
             let symbol = builder.symbols.add();
             symbol.name = name.as_str().into();
-            symbol.section = Some(text[0]);
-            symbol.set_st_info(elf::STB_GLOBAL, elf::STT_FUNC);
-            (symbol.st_value, symbol.st_size) = (range.start | u64::from(*thumb), range.end - range.start);
+            symbol.section = Some(section);
+            symbol.set_st_info(elf::STB_GLOBAL, kind);
+            (symbol.st_value, symbol.st_size) = (range.start | u64::from(thumb), range.end - range.start);
         }
         let tables = [
             (".symtab", elf::SHT_SYMTAB, SectionData::Symbol),
@@ -189,9 +204,6 @@ impl Linker {
             let section = builder.sections.add();
             (section.name, section.sh_type, section.data) = (name.into(), kind, data);
         }
-        let mut file = Vec::new();
-        builder.write(&mut file)?;
-        Ok(file)
     }
 }
 

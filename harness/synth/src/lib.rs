@@ -13,9 +13,11 @@ mod eh_frame;
 mod elf;
 mod emit;
 mod exidx;
+mod flow;
+mod hotspot;
 mod llvm;
 mod witness;
 
 pub use case::{Case, CaseError, Interpreter, LogicalFrame, Name};
 pub use dialect::{Built, DIALECTS, Dialect};
-pub use witness::{Expected, Note, Role, Safepoint, Witness};
+pub use witness::{Bytecode, Expected, Note, Position, Role, Safepoint, Witness};

@@ -1,6 +1,6 @@
 //! The source map of an image. No unwinder sees it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::{LogicalFrame, Name};
 
@@ -15,6 +15,16 @@ pub enum Role {
     WorkStart,
     /// Any other instruction of the body.
     Body,
+    /// The first instruction that an interpreter runs for a bytecode, whose
+    /// address is in this register.
+    Dispatched(u8),
+    /// It calls the runtime, which will replace the caller of this code with an
+    /// interpreter frame for each of its logical frames.
+    Deoptimises,
+    /// The first instruction after the runtime has filled those frames in.
+    Unpacked,
+    /// It stands where a path that the case never takes would begin.
+    Trap,
     /// Filler between functions. It never runs.
     Padding,
     /// Constants among the code. They never run.
@@ -24,7 +34,7 @@ pub enum Role {
 impl Role {
     /// Whether it is declared never to run.
     pub fn is_dead(self) -> bool {
-        matches!(self, Self::Padding | Self::Data)
+        matches!(self, Self::Trap | Self::Padding | Self::Data)
     }
 }
 
@@ -34,7 +44,7 @@ pub struct Note {
     /// Its first byte.
     pub address: u64,
     /// Its length.
-    pub length: u8,
+    pub length: u32,
     /// What it is for.
     pub role: Role,
     /// The case's line that it came from, or 0.
@@ -49,8 +59,28 @@ pub struct Note {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scope {
     pub name: Name,
+    /// The number by which the metadata identifies it.
+    pub id: u64,
     /// The enclosing scope, and the line there at which this one is inlined.
     pub parent: Option<(usize, u32)>,
+}
+
+/// A logical frame, and the number by which the metadata identifies its function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// The function and line.
+    pub frame: LogicalFrame,
+    /// The number.
+    pub id: u64,
+}
+
+/// What is known of one bytecode.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytecode {
+    /// Where it came from.
+    pub position: Position,
+    /// It is the first of a `work` statement.
+    pub starts_work: bool,
 }
 
 /// What a recorded location must hold.
@@ -63,20 +93,28 @@ pub enum Expected {
 }
 
 /// A place at which the metadata carries inlined frames and values.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Safepoint {
+    /// The frame is an interpreter's, so its bytecode says what it is running.
+    pub is_interpreted: bool,
     /// The deopt operands, then the GC pairs, then the GC allocas.
     pub values: Vec<Expected>,
 }
 
 /// What each instruction of an image means.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Witness {
     /// Every instruction and dead piece, in address order.
     pub notes: Vec<Note>,
     pub(crate) scopes: Vec<Scope>,
     /// By address, and by whether that is a return address.
     pub(crate) safepoints: HashMap<(u64, bool), Safepoint>,
+    /// By address.
+    pub(crate) bytecodes: HashMap<u64, Bytecode>,
+    /// Return addresses that follow no call.
+    pub(crate) continuations: HashSet<u64>,
+    /// By [`Position::id`].
+    pub(crate) functions: HashMap<u64, Name>,
 }
 
 impl Witness {
@@ -86,13 +124,32 @@ impl Witness {
         (address - self.notes[index].address < self.notes[index].length.into()).then_some(index)
     }
 
-    /// The logical frames at `note`, the most deeply inlined first. Start-up
-    /// code has none.
-    pub fn logical_frames(&self, note: &Note) -> impl Iterator<Item = LogicalFrame> {
-        std::iter::successors(note.scope.map(|scope| (scope, note.line)), |(scope, _)| {
-            self.scopes[*scope].parent
+    /// The instruction that a frame at `pc` is running, if there is one.
+    pub fn instruction(&self, pc: u64, is_return_address: bool) -> Option<&Note> {
+        let follows_call = is_return_address && !self.continuations.contains(&pc);
+        let note = &self.notes[self.index_of(pc.checked_sub(follows_call.into())?)?];
+        // An exception may keep a continuation from ever running.
+        (!note.role.is_dead() || (is_return_address && !follows_call)).then_some(note)
+    }
+
+    /// The logical frames at `note`, the most deeply inlined first. The code of
+    /// the runtime itself has none.
+    pub fn positions(&self, note: &Note) -> impl Iterator<Item = Position> {
+        let innermost = note.scope.map(|scope| (scope, note.line));
+        std::iter::successors(innermost, |(scope, _)| self.scopes[*scope].parent).map(|(scope, line)| {
+            let Scope { name, id, .. } = self.scopes[scope];
+            Position { frame: LogicalFrame { name, line }, id }
         })
-        .map(|(scope, line)| LogicalFrame { name: self.scopes[scope].name, line })
+    }
+
+    /// The bytecode at `address`.
+    pub fn bytecode(&self, address: u64) -> Option<Bytecode> {
+        self.bytecodes.get(&address).copied()
+    }
+
+    /// The function that the metadata identifies as `id`.
+    pub fn function(&self, id: u64) -> Option<Name> {
+        self.functions.get(&id).copied()
     }
 
     /// The safepoint of a frame at `pc`, if the format carries one there.

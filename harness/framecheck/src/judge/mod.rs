@@ -16,7 +16,7 @@ use framecheck_trace::{Decoder, Era, Handover, Seen};
 
 use self::describe::Describer;
 pub(crate) use self::describe::{FunctionNames, scope_text};
-pub(crate) use self::oracle::Oracle;
+pub(crate) use self::oracle::{Observed, Oracle};
 pub(crate) use self::outcome::Comparison;
 use self::outcome::ModuleCounts;
 pub use self::outcome::{Failure, FrameCounts, LogicalCounts, Outcome, Verdict};

@@ -1,16 +1,37 @@
 //! Says which inlined frames and values an image has at each stop.
 //!
-//! Machine frames come from execution, and the source map expands them. At each
-//! `work`, the result must equal what the case's interpreter says; otherwise the
-//! harness is at fault, and no unwinder is blamed.
+//! Machine frames come from execution, and the source map expands them. An
+//! interpreter's frame is at the bytecode that it was last seen to dispatch. At
+//! each `work`, the result must equal what the case's interpreter says; otherwise
+//! the harness is at fault, and no unwinder is blamed.
 
 use std::collections::HashMap;
 
-use framecheck_synth::{Case, Expected, Interpreter, LogicalFrame, Note, Role, Witness};
+use framecheck_synth::{Case, Expected, Interpreter, Note, Position, Role, Witness};
 use framecheck_trace::{Base, Seen};
 
 use crate::Error;
 use crate::unwinder::{Logical, Scope};
+
+/// What the witnesses make of a stop.
+pub(crate) struct Observed {
+    /// The index of its instruction in the witness.
+    pub index: usize,
+    /// The line of the `work` that starts here.
+    pub work: Option<u32>,
+    /// What an unwinder should report.
+    pub logical: Logical,
+}
+
+/// A machine frame.
+struct Running<'a> {
+    /// From 0 for the newest.
+    index: usize,
+    /// From 1 for the oldest.
+    depth: usize,
+    pc: u64,
+    note: &'a Note,
+}
 
 pub(crate) struct Oracle<'a> {
     witness: &'a Witness,
@@ -19,77 +40,112 @@ pub(crate) struct Oracle<'a> {
     held: HashMap<(usize, u32), u64>,
     /// The value that the previous instruction made, and its register.
     just_put: Option<(u32, usize)>,
+    /// Where each interpreter frame is, by its depth.
+    interpreted: HashMap<usize, Position>,
+    /// The same for those that a deoptimisation is making.
+    unpacking: Vec<(usize, Position)>,
 }
 
 impl<'a> Oracle<'a> {
     pub fn new(case: &'a Case, witness: &'a Witness) -> Self {
-        Self { witness, interpreter: Interpreter::new(case), held: HashMap::new(), just_put: None }
+        let (held, just_put, interpreted, unpacking) = Default::default();
+        Self { witness, interpreter: Interpreter::new(case), held, just_put, interpreted, unpacking }
     }
 
-    /// The index of the stop's instruction in the witness, and what an unwinder
-    /// should report.
-    pub fn observe(&mut self, seen: &Seen<'_>) -> Result<(usize, Logical), Error> {
-        if seen.stack.base != Base::Outermost {
-            return Err(Error::Harness(format!(
-                "the truth has lost the stack at {:#x}",
-                seen.stop.registers.pc
-            )));
+    pub fn observe(&mut self, seen: &Seen<'_>) -> Result<Observed, Error> {
+        let frames = self.frames(seen)?;
+        let top = &frames[0];
+        if let Some((value, register)) = std::mem::replace(&mut self.just_put, top.note.puts) {
+            self.held.insert((top.depth, value), seen.stop.registers.general[register]);
         }
-        let pcs: Vec<u64> = std::iter::once(seen.stop.registers.pc)
-            .chain(seen.stack.callers().map(|frame| frame.pc))
-            .collect();
-        let indices = pcs.iter().enumerate().map(|(frame, pc)| {
-            let index = self
-                .witness
-                .index_of(pc - u64::from(frame > 0))
-                .filter(|index| !self.witness.notes[*index].role.is_dead());
-            index.ok_or_else(|| {
-                Error::Harness(format!("execution reached {pc:#x}, where no instruction was emitted"))
-            })
-        });
-        let indices = indices.collect::<Result<Vec<_>, _>>()?;
-        let notes = || indices.iter().map(|index| &self.witness.notes[*index]);
-        let top = &self.witness.notes[indices[0]];
-        if let Some((value, register)) = std::mem::replace(&mut self.just_put, top.puts) {
-            self.held.insert((pcs.len(), value), seen.stop.registers.general[register]);
-        }
-        if top.role == Role::WorkStart {
-            let executed = notes().flat_map(|note| self.witness.logical_frames(note));
-            if !self.interpreter.next_work().is_some_and(|meant| meant.iter().rev().copied().eq(executed)) {
-                return Err(Error::Harness(format!(
-                    "the code and the case's interpreter disagree at the `work` on line {}",
-                    top.line
-                )));
+        let starts_work = match top.note.role {
+            Role::Dispatched(register) => {
+                self.dispatch(top, seen.stop.registers.general[usize::from(register)])?
             }
-        }
+            Role::Deoptimises => {
+                frames.get(1).into_iter().for_each(|compiled| self.deoptimise(compiled));
+                false
+            }
+            Role::Unpacked => {
+                self.interpreted.extend(self.unpacking.drain(..));
+                false
+            }
+            role => role == Role::WorkStart,
+        };
+        let work = starts_work.then(|| self.check_work(&frames)).transpose()?;
         let mut logical = Logical::default();
-        for (frame, (pc, note)) in pcs.iter().zip(notes()).enumerate() {
-            self.expect(&mut logical, frame, pcs.len() - frame, *pc, note)?;
-        }
-        Ok((indices[0], logical))
+        frames.iter().try_for_each(|frame| self.expect(&mut logical, frame))?;
+        Ok(Observed { index: self.witness.index_of(top.pc).unwrap_or_default(), work, logical })
     }
 
-    fn expect(
-        &self,
-        logical: &mut Logical,
-        frame: usize,
-        depth: usize,
-        pc: u64,
-        note: &Note,
-    ) -> Result<(), Error> {
-        let Some(safepoint) = self.witness.safepoint(pc, frame > 0) else { return Ok(()) };
+    /// Returns the line of the `work`.
+    fn check_work(&mut self, frames: &[Running<'a>]) -> Result<u32, Error> {
+        let executed: Vec<_> =
+            frames.iter().flat_map(|frame| self.positions(frame)).map(|it| it.frame).collect();
+        let line = executed.first().map_or(0, |frame| frame.line);
+        if self.interpreter.next_work().is_some_and(|meant| meant.iter().rev().eq(&executed)) {
+            return Ok(line);
+        }
+        Err(Error::Harness(format!(
+            "the code and the case's interpreter disagree at the `work` on line {line}"
+        )))
+    }
+
+    /// The true frames, newest first.
+    fn frames(&self, seen: &Seen<'_>) -> Result<Vec<Running<'a>>, Error> {
+        let pc = seen.stop.registers.pc;
+        if seen.stack.base != Base::Outermost {
+            return Err(Error::Harness(format!("the truth has lost the stack at {pc:#x}")));
+        }
+        let pcs: Vec<u64> = std::iter::once(pc).chain(seen.stack.callers().map(|frame| frame.pc)).collect();
+        let frames =
+            pcs.iter().enumerate().map(|(index, &pc)| match self.witness.instruction(pc, index > 0) {
+                Some(note) => Ok(Running { index, depth: pcs.len() - index, pc, note }),
+                None => Err(Error::Harness(format!(
+                    "execution reached {pc:#x}, where no instruction was emitted"
+                ))),
+            });
+        frames.collect()
+    }
+
+    /// Notes the bytecode of the newest frame, and says whether it starts a `work`.
+    fn dispatch(&mut self, top: &Running<'_>, address: u64) -> Result<bool, Error> {
+        let bytecode = self.witness.bytecode(address).ok_or_else(|| {
+            Error::Harness(format!("the interpreter reached {address:#x}, where no bytecode was emitted"))
+        })?;
+        self.interpreted.insert(top.depth, bytecode.position);
+        Ok(bytecode.starts_work)
+    }
+
+    /// The new frames say nothing until the runtime has filled them in.
+    fn deoptimise(&mut self, compiled: &Running<'_>) {
+        self.interpreted.retain(|depth, _| *depth < compiled.depth);
+        let positions: Vec<_> = self.witness.positions(compiled.note).collect();
+        self.unpacking = (compiled.depth..).zip(positions.into_iter().rev()).collect();
+    }
+
+    /// The logical frames in `frame`, the most deeply inlined first.
+    fn positions(&self, frame: &Running<'a>) -> impl Iterator<Item = Position> {
+        let is_interpreted =
+            self.witness.safepoint(frame.pc, frame.index > 0).is_some_and(|it| it.is_interpreted);
+        let interpreted = self.interpreted.get(&frame.depth).filter(|_| is_interpreted);
+        self.witness.positions(frame.note).chain(interpreted.copied())
+    }
+
+    fn expect(&self, logical: &mut Logical, frame: &Running<'a>) -> Result<(), Error> {
+        let Some(safepoint) = self.witness.safepoint(frame.pc, frame.index > 0) else { return Ok(()) };
         let scope =
-            |LogicalFrame { name, line }| (frame, Scope { function: name.id(), position: Some(line.into()) });
-        logical.scopes.extend(self.witness.logical_frames(note).map(scope));
+            |it: Position| (frame.index, Scope { function: it.id, position: Some(it.frame.line.into()) });
+        logical.scopes.extend(self.positions(frame).map(scope));
         for expected in &safepoint.values {
             let value = match *expected {
                 Expected::Constant(value) => Some(value),
-                Expected::Held(value) => self.held.get(&(depth, value)).copied(),
+                Expected::Held(value) => self.held.get(&(frame.depth, value)).copied(),
             };
             let value = value.ok_or_else(|| {
-                Error::Harness(format!("line {} records a value that was never made", note.line))
+                Error::Harness(format!("line {} records a value that was never made", frame.note.line))
             })?;
-            logical.values.push((frame, Some(value)));
+            logical.values.push((frame.index, Some(value)));
         }
         Ok(())
     }

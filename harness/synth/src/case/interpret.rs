@@ -1,12 +1,16 @@
 //! Runs the case tree without emitting anything.
 //!
 //! This is the second witness of logical frames, beside the source map. It also
-//! shows that a case ends, and what it needs.
+//! shows that a case ends, what it needs, and what happens where.
 
 use std::collections::HashMap;
+use std::mem::take;
 
 use super::parse::Expect;
-use super::{Action, Case, CaseError, Condition, Function, LogicalFrame, Name, Statement};
+use super::{
+    Action, Case, CaseError, Condition, Event, Function, LogicalFrame, Mode, Name, Profile, Site, Statement,
+    Tier,
+};
 
 /// Statements, loop rounds and `work` instructions that one case may run.
 const MOST_STEPS: u64 = 20_000_000;
@@ -18,28 +22,52 @@ const LARGEST_STACK: u64 = 128 << 20;
 /// a frame, apart from those that grow with a number in the case.
 const OVERHEAD: u64 = 256;
 
-/// Upper bounds on what a run needs, in any dialect.
+/// Upper bounds on what a run needs, if all of it is compiled.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Survey {
     pub instructions: u64,
     pub stack: u64,
+    /// The most logical frames at once.
+    pub depth: u64,
 }
 
 /// A block that is being run.
 struct Cursor<'a> {
     block: &'a [Statement],
     next: usize,
-    /// Rounds after this one.
-    repeats: u32,
-    /// The block is the body of a logical frame.
-    is_frame: bool,
+    /// Whose block it is.
+    site: Site,
+    kind: Kind<'a>,
 }
 
-/// What to restore when a machine function is left.
+#[derive(Clone, Copy)]
+enum Kind<'a> {
+    Function,
+    Inline,
+    Loop {
+        /// Rounds after this one.
+        repeats: u32,
+        /// With this many left, it moves to machine code.
+        replaced_at: Option<u32>,
+    },
+    Try(&'a [Statement]),
+    /// An `else` or a `catch`.
+    Other,
+    Plain,
+}
+
+/// A running function.
 struct Activation {
+    /// What to restore when it is left.
     cursors: usize,
     logical: usize,
     stack: u64,
+    /// The statement in its caller.
+    call: Option<Site>,
+    mode: Mode,
+    is_native: bool,
+    /// It goes on in the interpreter once its callee is done.
+    is_invalid: bool,
 }
 
 /// Steps through a case, from one `work` statement to the next.
@@ -54,7 +82,9 @@ pub struct Interpreter<'a> {
     frame_sizes: Vec<u64>,
     stack: u64,
     steps: u64,
+    is_interrupted: bool,
     survey: Survey,
+    profile: Profile,
 }
 
 impl<'a> Interpreter<'a> {
@@ -69,9 +99,11 @@ impl<'a> Interpreter<'a> {
             frame_sizes: case.functions.iter().map(frame_size).collect(),
             stack: 0,
             steps: 0,
+            is_interrupted: false,
             survey: Survey::default(),
+            profile: Profile::new(case.sites),
         };
-        interpreter.enter(case.main);
+        interpreter.enter(case.main, None);
         interpreter
     }
 
@@ -85,59 +117,169 @@ impl<'a> Interpreter<'a> {
         while let Some(cursor) = self.cursors.last_mut() {
             if let Some(statement) = cursor.block.get(cursor.next) {
                 cursor.next += 1;
-                self.run(statement);
+                self.run(statement)?;
                 self.check_limits(statement)?;
                 if matches!(statement.action, Action::Work(_)) {
                     return Ok(true);
                 }
-            } else if cursor.repeats > 0 && !cursor.block.is_empty() {
-                (cursor.next, cursor.repeats) = (0, cursor.repeats - 1);
-            } else if self.cursors.pop().is_some_and(|cursor| cursor.is_frame) {
-                self.logical.pop();
-                if self.activations.last().is_some_and(|top| top.cursors == self.cursors.len()) {
-                    self.leave();
-                }
+            } else {
+                self.end_block();
             }
         }
         Ok(false)
     }
 
-    fn run(&mut self, statement: &'a Statement) {
+    fn end_block(&mut self) {
+        let Some(Cursor { block, site, kind, .. }) = self.cursors.pop() else { return };
+        if !matches!(kind, Kind::Other) {
+            self.record(site, Event::Ends);
+        }
+        match kind {
+            Kind::Loop { repeats: repeats @ 1.., replaced_at } => {
+                if replaced_at == Some(repeats) && self.mode() == Some(Mode::Interpreted) {
+                    self.record(site, Event::Replaced);
+                    self.switch_to(Mode::Osr(site));
+                }
+                self.open(block, site, Kind::Loop { repeats: repeats - 1, replaced_at });
+            }
+            Kind::Inline => drop(self.logical.pop()),
+            Kind::Function => {
+                self.record(site, Event::Returns);
+                self.return_at(site);
+            }
+            _ => {}
+        }
+    }
+
+    fn run(&mut self, statement: &'a Statement) -> Result<(), CaseError> {
+        let site = statement.site;
         if let Some(top) = self.logical.last_mut() {
             top.line = statement.line;
         }
         self.spend(1, OVERHEAD);
+        self.record(site, Event::Starts);
         match &statement.action {
             Action::Work(count) => self.spend(u64::from(*count) - 1, (*count).into()),
-            Action::Inline { name, body } => self.open(body, 0, Some(*name)),
+            Action::Copy(words) => self.spend((*words).into(), 8 * u64::from(*words)),
+            Action::Inline { name, body } => self.open_frame(*name, body, site, Kind::Inline),
             Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) => {}
-            Action::Loop { count, body } => {
+            Action::Loop { count, osr, body } => {
                 self.spend((*count).into(), u64::from(*count) * OVERHEAD);
-                self.open(body, count - 1, None);
+                let replaced_at = osr.map(|osr| count - osr.rounds);
+                self.open(body, site, Kind::Loop { repeats: count - 1, replaced_at });
             }
             Action::If { counter, condition, then, otherwise } => {
-                self.counters[*counter] += 1;
-                let holds = match (*condition, self.counters[*counter]) {
-                    (Condition::First(n), visit) => visit <= n,
-                    (Condition::After(n), visit) => visit > n,
-                    (Condition::Every(n), visit) => visit % n == 0,
-                };
-                self.open(if holds { then } else { otherwise }, 0, None);
+                if self.visit(*counter, *condition) {
+                    self.record(site, Event::Holds);
+                    self.open(then, site, Kind::Plain);
+                } else {
+                    self.open(otherwise, site, Kind::Other);
+                }
             }
             Action::Hold { values, body } => {
                 self.spend(values.len() as u64, values.len() as u64 * OVERHEAD);
-                self.open(body, 0, None);
+                self.open(body, site, Kind::Plain);
             }
             Action::Call { callee, args, .. } => {
                 self.spend((*args).into(), 4 * u64::from(*args));
-                self.enter(*callee);
+                self.enter(*callee, Some(site));
             }
             Action::TailCall { callee, .. } => {
-                self.leave();
-                self.enter(*callee);
+                let call = self.leave();
+                self.enter(*callee, call);
             }
-            Action::Return => self.leave(),
+            Action::Return => self.return_at(site),
             Action::Alloca(bytes) => self.grow(u64::from(*bytes) + 16),
+            Action::Try { body, handler } => self.open(body, site, Kind::Try(handler)),
+            Action::Throw => return self.throw(statement),
+            Action::Deoptimise => {
+                // The interpreter takes up at this very statement.
+                self.switch_to(Mode::Interpreted);
+                self.record(site, Event::Starts);
+            }
+            Action::Invalidate => {
+                if let [.., caller, _] = &mut self.activations[..] {
+                    caller.is_invalid = caller.mode != Mode::Interpreted && !caller.is_native;
+                }
+            }
+            Action::Interrupt => self.is_interrupted = true,
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, counter: usize, condition: Condition) -> bool {
+        self.counters[counter] += 1;
+        match (condition, self.counters[counter]) {
+            (Condition::First(n), visit) => visit <= n,
+            (Condition::After(n), visit) => visit > n,
+            (Condition::Every(n), visit) => visit % n == 0,
+        }
+    }
+
+    /// Returns from the function, at a `return` or at its own end.
+    fn return_at(&mut self, site: Site) {
+        let Some(&Activation { cursors, mode, is_native, .. }) = self.activations.last() else { return };
+        for cursor in &self.cursors[cursors..] {
+            self.profile.record(cursor.site, mode, Event::Returns);
+        }
+        let serves = mode != Mode::Interpreted && !is_native && take(&mut self.is_interrupted);
+        self.record(site, if serves { Event::ReturnsInterrupted } else { Event::ReturnsAtOnce });
+        if let Some(call) = self.leave()
+            && !self.deoptimise_if_invalid(call, Event::Deoptimises)
+        {
+            self.record(call, Event::Ends);
+        }
+    }
+
+    fn throw(&mut self, statement: &Statement) -> Result<(), CaseError> {
+        self.record(statement.site, Event::Throws);
+        while let Some(Cursor { site, kind, .. }) = self.cursors.pop() {
+            match kind {
+                Kind::Try(handler) => {
+                    self.record(site, Event::Catches);
+                    self.open(handler, site, Kind::Other);
+                    return Ok(());
+                }
+                Kind::Inline => {
+                    self.record(site, Event::Throws);
+                    self.logical.pop();
+                }
+                Kind::Function => {
+                    self.record(site, Event::Throws);
+                    if let Some(call) = self.leave() {
+                        self.deoptimise_if_invalid(call, Event::DeoptimisesThrowing);
+                        self.record(call, Event::Throws);
+                    }
+                }
+                _ => {}
+            }
+        }
+        let error = self.case.source.error(statement.span, "nothing catches this `throw`");
+        Err(error.help("put it, or a call that leads to it, inside `try { ... }`"))
+    }
+
+    fn deoptimise_if_invalid(&mut self, call: Site, event: Event) -> bool {
+        let is_invalid = self.activations.last_mut().is_some_and(|top| take(&mut top.is_invalid));
+        if is_invalid {
+            self.record(call, event);
+            self.switch_to(Mode::Interpreted);
+        }
+        is_invalid
+    }
+
+    fn mode(&self) -> Option<Mode> {
+        self.activations.last().map(|top| top.mode)
+    }
+
+    fn switch_to(&mut self, mode: Mode) {
+        if let Some(top) = self.activations.last_mut() {
+            top.mode = mode;
+        }
+    }
+
+    fn record(&mut self, site: Site, event: Event) {
+        if let Some(mode) = self.mode() {
+            self.profile.record(site, mode, event);
         }
     }
 
@@ -165,30 +307,41 @@ impl<'a> Interpreter<'a> {
         self.survey.stack = self.survey.stack.max(self.stack);
     }
 
-    fn open(&mut self, block: &'a [Statement], repeats: u32, frame: Option<Name>) {
-        self.logical.extend(frame.map(|name| LogicalFrame { name, line: 0 }));
-        self.cursors.push(Cursor { block, next: 0, repeats, is_frame: frame.is_some() });
+    fn open(&mut self, block: &'a [Statement], site: Site, kind: Kind<'a>) {
+        self.cursors.push(Cursor { block, next: 0, site, kind });
     }
 
-    fn enter(&mut self, index: usize) {
+    fn open_frame(&mut self, name: Name, block: &'a [Statement], site: Site, kind: Kind<'a>) {
+        self.logical.push(LogicalFrame { name, line: 0 });
+        self.survey.depth = self.survey.depth.max(self.logical.len() as u64);
+        self.open(block, site, kind);
+    }
+
+    fn enter(&mut self, index: usize, call: Option<Site>) {
         let (function, size) = (&self.case.functions[index], self.frame_sizes[index]);
         self.activations.push(Activation {
             cursors: self.cursors.len(),
             logical: self.logical.len(),
             stack: self.stack,
+            call,
+            mode: if function.tier == Tier::Interpreted { Mode::Interpreted } else { Mode::Compiled },
+            is_native: function.tier == Tier::Native,
+            is_invalid: false,
         });
-        self.open(&function.body, 0, Some(function.name));
+        self.record(function.site, Event::Starts);
+        self.open_frame(function.name, &function.body, function.site, Kind::Function);
         self.grow(size);
         // A probe takes a few instructions for each page.
         self.spend(if function.probe { size / 1024 } else { 0 }, OVERHEAD + size / 256);
     }
 
-    fn leave(&mut self) {
-        if let Some(activation) = self.activations.pop() {
-            self.cursors.truncate(activation.cursors);
-            self.logical.truncate(activation.logical);
-            self.stack = activation.stack;
-        }
+    /// Ends the newest activation, and returns the call that began it.
+    fn leave(&mut self) -> Option<Site> {
+        let activation = self.activations.pop()?;
+        self.cursors.truncate(activation.cursors);
+        self.logical.truncate(activation.logical);
+        self.stack = activation.stack;
+        activation.call
     }
 }
 
@@ -208,8 +361,11 @@ fn frame_size(function: &Function) -> u64 {
     OVERHEAD + u64::from(function.frame) + 2 * u64::from(function.align) + 8 * words(&function.body)
 }
 
-/// Runs `case` to its end. Returns what it needs, and the expects that fail.
-pub(super) fn survey(case: &Case, expects: &[Expect]) -> Result<(Survey, Vec<CaseError>), CaseError> {
+/// Runs `case` to its end. Returns what it needs, what happened, and the expects that fail.
+pub(super) fn survey(
+    case: &Case,
+    expects: &[Expect],
+) -> Result<(Survey, Profile, Vec<CaseError>), CaseError> {
     let mut waiting: HashMap<(Name, u32), Vec<&Expect>> = HashMap::new();
     for expect in expects {
         waiting.entry((expect.inside, expect.visit)).or_default().push(expect);
@@ -238,5 +394,5 @@ pub(super) fn survey(case: &Case, expects: &[Expect]) -> Result<(Survey, Vec<Cas
         unmet.push(case.source.error(expect.span, message));
     }
     unmet.sort_by_key(|error| error.line);
-    Ok((interpreter.survey, unmet))
+    Ok((interpreter.survey, interpreter.profile, unmet))
 }

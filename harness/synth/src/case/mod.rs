@@ -4,14 +4,19 @@ mod error;
 mod interpret;
 mod node;
 mod parse;
+mod profile;
 mod syntax;
 
+use std::fmt::Display;
+
+use framecheck_recording::Arch;
 use miette::SourceSpan;
 
 pub use self::error::CaseError;
 use self::error::Source;
 pub use self::interpret::Interpreter;
 pub(crate) use self::interpret::Survey;
+pub(crate) use self::profile::{Event, Mode, Profile, Site};
 
 /// The name of a function or `inline` block. Equal names are one logical
 /// function.
@@ -19,8 +24,8 @@ pub(crate) use self::interpret::Survey;
 pub struct Name(pub(crate) usize);
 
 impl Name {
-    /// The number by which metadata identifies the function.
-    pub fn id(self) -> u64 {
+    /// A number for the function, for a format that leaves the choice to its producer.
+    pub(crate) fn id(self) -> u64 {
         1000 + self.0 as u64
     }
 }
@@ -43,7 +48,10 @@ pub struct Case {
     pub(crate) main: usize,
     /// How many `if` statements there are.
     pub(crate) conditions: usize,
+    /// How many functions and statements there are.
+    sites: usize,
     pub(crate) survey: Survey,
+    pub(crate) profile: Profile,
     unmet: Vec<CaseError>,
 }
 
@@ -57,7 +65,7 @@ impl Case {
     /// Points at the first mistake, or at the statement that passes a limit.
     pub fn parse(file: &str, text: &str) -> Result<Self, CaseError> {
         let (mut case, expects) = parse::parse(Source::new(file, text))?;
-        (case.survey, case.unmet) = interpret::survey(&case, &expects)?;
+        (case.survey, case.profile, case.unmet) = interpret::survey(&case, &expects)?;
         Ok(case)
     }
 
@@ -88,18 +96,41 @@ impl Case {
         &self.names[name.0]
     }
 
-    /// The name whose [`Name::id`] is `id`.
-    pub fn name_of_id(&self, id: u64) -> Option<&str> {
-        self.names.get(usize::try_from(id.checked_sub(Name(0).id())?).ok()?).map(String::as_str)
+    /// Points at the first statement for which `lacks` gives a reason.
+    pub(crate) fn first_lacking(&self, lacks: impl Fn(&Action) -> Option<&'static str>) -> Option<CaseError> {
+        self.statements()
+            .find_map(|statement| Some(self.source.error(statement.span, lacks(&statement.action)?)))
     }
+
+    /// Says that the case as a whole cannot be made into an image.
+    pub(crate) fn unencodable(&self, arch: Arch, why: &dyn Display) -> CaseError {
+        self.source.error(self.functions[self.main].span, format!("cannot encode the case for {arch}: {why}"))
+    }
+
+    /// Every statement of every function.
+    pub(crate) fn statements(&self) -> impl Iterator<Item = &Statement> {
+        self.functions.iter().flat_map(|function| statements(&function.body))
+    }
+}
+
+/// How a runtime runs a function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tier {
+    Interpreted,
+    Baseline,
+    Optimising,
+    /// Compiled ahead of time, outside the runtime.
+    Native,
 }
 
 /// A machine function.
 #[derive(Clone, Debug)]
 pub(crate) struct Function {
     pub name: Name,
+    pub site: Site,
     pub span: SourceSpan,
     pub line: u32,
+    pub tier: Tier,
     /// Bytes of locals.
     pub frame: u32,
     pub frame_pointer: bool,
@@ -117,6 +148,7 @@ pub(crate) struct Function {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Statement {
+    pub site: Site,
     pub span: SourceSpan,
     pub line: u32,
     pub action: Action,
@@ -131,6 +163,7 @@ pub(crate) enum Action {
     },
     Loop {
         count: u32,
+        osr: Option<Osr>,
         body: Vec<Statement>,
     },
     If {
@@ -157,6 +190,23 @@ pub(crate) enum Action {
     /// For this many milliseconds, in a system call.
     Sleep(u32),
     Safepoint,
+    /// This many words, in a stub of the runtime's.
+    Copy(u32),
+    Try {
+        body: Vec<Statement>,
+        handler: Vec<Statement>,
+    },
+    Throw,
+    Deoptimise,
+    Invalidate,
+    Interrupt,
+}
+
+/// When an interpreted loop moves to machine code, and to whose.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Osr {
+    pub rounds: u32,
+    pub tier: Tier,
 }
 
 /// A test of how often an `if` has been reached, this time included.
@@ -173,6 +223,15 @@ pub(crate) enum Way {
     Direct,
     Indirect,
     Patchable,
+    Via(Dispatch),
+}
+
+/// A stub that picks a call's target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Dispatch {
+    Vtable,
+    Itable,
+    InlineCache,
 }
 
 /// Where a `hold` keeps a value.
@@ -191,22 +250,38 @@ impl Action {
         match self {
             Self::Inline { body, .. } | Self::Loop { body, .. } | Self::Hold { body, .. } => [body, &[]],
             Self::If { then, otherwise, .. } => [then, otherwise],
+            Self::Try { body, handler } => [body, handler],
             _ => [&[], &[]],
         }
     }
 
-    /// Whether every path through it leaves the machine function.
+    /// Whether every path through it ends in a return or a throw.
     pub fn leaves(&self) -> bool {
         match self {
-            Self::Return | Self::TailCall { .. } => true,
-            Self::If { then, otherwise, .. } => leaves(then) && leaves(otherwise),
+            Self::Return | Self::TailCall { .. } | Self::Throw => true,
+            Self::If { .. } | Self::Try { .. } => self.blocks().into_iter().all(leaves),
             Self::Loop { count: 0, .. } => false,
             _ => leaves(self.blocks()[0]),
         }
     }
 }
 
-/// Whether every path through `block` leaves the machine function.
+/// The statements of `block` at any depth, in the order of the source.
+pub(crate) fn statements(block: &[Statement]) -> impl Iterator<Item = &Statement> {
+    let mut open = vec![block.iter()];
+    std::iter::from_fn(move || {
+        loop {
+            let Some(statement) = open.last_mut()?.next() else {
+                open.pop();
+                continue;
+            };
+            open.extend(statement.action.blocks().into_iter().rev().map(<[_]>::iter));
+            return Some(statement);
+        }
+    })
+}
+
+/// Whether every path through `block` ends in a return or a throw.
 pub(crate) fn leaves(block: &[Statement]) -> bool {
     block.last().is_some_and(|last| last.action.leaves())
 }

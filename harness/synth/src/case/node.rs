@@ -81,6 +81,21 @@ impl<'a> Node<'a> {
         self.property(key).map(|entry| self.number(entry, range)).transpose()
     }
 
+    /// A property whose value is one of `choices`.
+    pub fn choice<T: Copy>(
+        &mut self,
+        key: &'static str,
+        choices: &[(&str, T)],
+    ) -> Result<Option<T>, CaseError> {
+        let Some(entry) = self.property(key) else { return Ok(None) };
+        let word = entry.value().as_string().unwrap_or_default();
+        let chosen = choices.iter().find(|(name, _)| *name == word).map(|(_, value)| Some(*value));
+        chosen.ok_or_else(|| {
+            let error = self.source.error(entry.span(), format!("`{key}` cannot have this value"));
+            error.suggest(word, choices.iter().map(|(name, _)| *name))
+        })
+    }
+
     pub fn boolean(&self, entry: &KdlEntry) -> Result<bool, CaseError> {
         entry.value().as_bool().ok_or_else(|| self.source.error(entry.span(), "expected `#true` or `#false`"))
     }

@@ -1,6 +1,7 @@
 //! Builds the case tree from KDL.
 
 use std::collections::HashMap;
+use std::mem::replace;
 use std::thread;
 
 use kdl::{KdlEntry, KdlNode, KdlValue};
@@ -8,10 +9,11 @@ use miette::SourceSpan;
 
 use super::node::Node;
 use super::{
-    Action, Case, CaseError, Condition, Function, Held, Name, Source, Statement, Survey, Way, syntax,
+    Action, Case, CaseError, Condition, Dispatch, Function, Held, Name, Osr, Profile, Site, Source,
+    Statement, Survey, Tier, Way, syntax,
 };
 
-const STATEMENTS: [&str; 12] = [
+const STATEMENTS: [&str; 19] = [
     "work",
     "inline",
     "loop",
@@ -24,7 +26,23 @@ const STATEMENTS: [&str; 12] = [
     "alloca",
     "safepoint",
     "sleep",
+    "copy",
+    "try",
+    "catch",
+    "throw",
+    "deoptimise",
+    "invalidate",
+    "interrupt",
 ];
+/// The compilers come first.
+const TIERS: [(&str, Tier); 4] = [
+    ("baseline", Tier::Baseline),
+    ("optimising", Tier::Optimising),
+    ("interpreted", Tier::Interpreted),
+    ("native", Tier::Native),
+];
+const DISPATCHES: [(&str, Dispatch); 3] =
+    [("vtable", Dispatch::Vtable), ("itable", Dispatch::Itable), ("inline-cache", Dispatch::InlineCache)];
 const HELD: [(&str, Held); 4] = [
     ("register", Held::Register),
     ("slot", Held::Slot),
@@ -70,7 +88,10 @@ fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expe
         ids: HashMap::new(),
         callees: HashMap::new(),
         conditions: 0,
+        sites: 0,
         held: 0,
+        is_native: false,
+        is_inlined: false,
     };
     let (mut definitions, mut expects, mut unwind_tables) = (Vec::new(), Vec::new(), true);
     for mut node in Node::new(source, document).block().iter().map(|node| Node::new(source, node)) {
@@ -96,14 +117,16 @@ fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expe
         .get("main")
         .ok_or_else(|| source.error((0, 0).into(), "the case has no `fn main`"))?;
     let expects = expects.into_iter().map(|node| parser.expect(node)).collect::<Result<_, _>>()?;
-    let Parser { names, conditions, .. } = parser;
+    let Parser { names, conditions, sites, .. } = parser;
     let case = Case {
         source: source.clone(),
         names,
         functions,
         main,
         conditions,
+        sites,
         survey: Survey::default(),
+        profile: Profile::default(),
         unmet: Vec::new(),
     };
     Ok((case, expects))
@@ -115,8 +138,12 @@ struct Parser<'a> {
     ids: HashMap<&'a str, Name>,
     callees: HashMap<&'a str, usize>,
     conditions: usize,
+    sites: usize,
     /// How many values the enclosing `hold`s have.
     held: usize,
+    /// Whether the statement at hand is in a native function, and in an `inline`.
+    is_native: bool,
+    is_inlined: bool,
 }
 
 impl<'a> Parser<'a> {
@@ -125,6 +152,11 @@ impl<'a> Parser<'a> {
             self.names.push(text.to_owned());
             Name(self.names.len() - 1)
         })
+    }
+
+    fn new_site(&mut self) -> Site {
+        self.sites += 1;
+        Site(self.sites - 1)
     }
 
     fn declare(&mut self, node: &mut Node<'a>) -> Result<Name, CaseError> {
@@ -146,8 +178,12 @@ impl<'a> Parser<'a> {
         if !align.is_power_of_two() {
             return Err(node.error("`align` takes a power of two"));
         }
+        let tier = node.choice("tier", &TIERS)?.unwrap_or(Tier::Optimising);
+        self.is_native = tier == Tier::Native;
         let function = Function {
             name,
+            site: self.new_site(),
+            tier,
             span: node.span(),
             line: self.source.line(node.span()),
             frame: node.number_property("frame", 0..=LARGEST_FRAME)?.unwrap_or(0),
@@ -173,13 +209,16 @@ impl<'a> Parser<'a> {
                 ("if", "else", Some(Action::If { otherwise, .. })) => {
                     *otherwise = self.block(node.block())?
                 }
+                ("try", "catch", Some(Action::Try { handler, .. })) => *handler = self.block(node.block())?,
+                (_, "catch", _) => return Err(node.error("`catch` must follow a `try`")),
                 (_, "else", _) => return Err(node.error("`else` must follow an `if`")),
                 (_, _, Some(last)) if last.leaves() => {
-                    return Err(node.error("this can never run: the function has been left"));
+                    return Err(node.error("this can never run: every path before it returns or throws"));
                 }
                 _ => {
                     let action = self.action(&mut node)?;
                     statements.push(Statement {
+                        site: self.new_site(),
                         span: node.span(),
                         line: self.source.line(node.span()),
                         action,
@@ -197,33 +236,23 @@ impl<'a> Parser<'a> {
             "work" => Action::Work(node.number_argument(1..=100_000)?),
             "inline" => {
                 let entry = node.argument("a name")?;
-                Action::Inline { name: self.intern(node.name(entry)?), body: self.block(node.block())? }
+                let (name, outer) = (self.intern(node.name(entry)?), replace(&mut self.is_inlined, true));
+                let body = self.block(node.block())?;
+                self.is_inlined = outer;
+                Action::Inline { name, body }
             }
-            "loop" => Action::Loop {
-                count: node.number_argument(0..=LARGEST_COUNT)?,
-                body: self.block(node.block())?,
-            },
+            "loop" => self.repeat(node)?,
             "if" => {
                 let (counter, condition) = (self.conditions, condition(node)?);
                 self.conditions += 1;
                 Action::If { counter, condition, then: self.block(node.block())?, otherwise: Vec::new() }
             }
             "hold" => self.hold(node)?,
-            "call" => {
-                let way = match (node.flag("indirect", false)?, node.flag("patchable", false)?) {
-                    (true, true) => {
-                        return Err(node.error("a patchable call is indirect already; choose one"));
-                    }
-                    (_, true) => Way::Patchable,
-                    (true, _) => Way::Indirect,
-                    _ => Way::Direct,
-                };
-                Action::Call {
-                    callee: self.callee(node)?,
-                    way,
-                    args: node.number_property("args", 0..=255)?.unwrap_or(0),
-                }
-            }
+            "call" => Action::Call {
+                way: way(node)?,
+                callee: self.callee(node)?,
+                args: node.number_property("args", 0..=255)?.unwrap_or(0),
+            },
             "tail-call" => {
                 Action::TailCall { callee: self.callee(node)?, indirect: node.flag("indirect", false)? }
             }
@@ -231,10 +260,49 @@ impl<'a> Parser<'a> {
             "alloca" => Action::Alloca(node.number_argument(1..=LARGEST_FRAME)?),
             "safepoint" => Action::Safepoint,
             "sleep" => Action::Sleep(node.number_argument(0..=60_000)?),
+            "copy" => Action::Copy(node.number_argument(1..=255)?),
+            "try" => Action::Try { body: self.block(node.block())?, handler: Vec::new() },
+            "throw" => Action::Throw,
+            "deoptimise" => self.require_managed(node, "deoptimise").map(|()| Action::Deoptimise)?,
+            "invalidate" => self.require_own_frame(node, "invalidate").map(|()| Action::Invalidate)?,
+            "interrupt" => Action::Interrupt,
             other => {
                 return Err(node.error(format!("`{other}` is not a statement")).suggest(other, STATEMENTS));
             }
         })
+    }
+
+    fn require_managed(&self, node: &Node<'a>, what: &str) -> Result<(), CaseError> {
+        if self.is_native {
+            Err(node.error(format!("a native function cannot use `{what}`")))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// An `inline` has a frame of its own only while it is interpreted, so what
+    /// acts on the function's frame would be ambiguous in one.
+    fn require_own_frame(&self, node: &Node<'a>, what: &str) -> Result<(), CaseError> {
+        if self.is_inlined {
+            return Err(node.error(format!("an `inline` cannot use `{what}`")));
+        }
+        self.require_managed(node, what)
+    }
+
+    fn repeat(&mut self, node: &mut Node<'a>) -> Result<Action, CaseError> {
+        let count = node.number_argument(0..=LARGEST_COUNT)?;
+        let osr = match (node.number_property("osr", 1..=LARGEST_COUNT)?, node.choice("tier", &TIERS[..2])?) {
+            (None, None) => None,
+            (None, Some(_)) => return Err(node.error("a loop's `tier` needs `osr=N`")),
+            (Some(rounds), _) if rounds >= count => {
+                return Err(node.error("`osr` must be less than the loop's count"));
+            }
+            (Some(rounds), tier) => {
+                self.require_own_frame(node, "osr")?;
+                Some(Osr { rounds, tier: tier.unwrap_or(Tier::Optimising) })
+            }
+        };
+        Ok(Action::Loop { count, osr, body: self.block(node.block())? })
     }
 
     fn hold(&mut self, node: &mut Node<'a>) -> Result<Action, CaseError> {
@@ -298,6 +366,16 @@ impl<'a> Parser<'a> {
             visit,
             stack: entries.into_iter().map(name).collect::<Result<_, _>>()?,
         })
+    }
+}
+
+fn way(node: &mut Node<'_>) -> Result<Way, CaseError> {
+    match (node.flag("indirect", false)?, node.flag("patchable", false)?, node.choice("via", &DISPATCHES)?) {
+        (false, false, None) => Ok(Way::Direct),
+        (true, false, None) => Ok(Way::Indirect),
+        (false, true, None) => Ok(Way::Patchable),
+        (false, false, Some(stub)) => Ok(Way::Via(stub)),
+        _ => Err(node.error("a call takes only one of `indirect`, `patchable` and `via`")),
     }
 }
 

@@ -7,7 +7,7 @@ use dynasmrt::aarch64::Aarch64Relocation;
 use dynasmrt::{DynasmApi, DynasmLabelApi, dynasm};
 use framecheck_recording::Arch;
 
-use super::{Op, Operand, Reg, Test, immediate_steps};
+use super::{Op, Operand, Reg, Test, Width, immediate_steps};
 
 type Assembler<'a> = super::Assembler<'a, Aarch64Relocation>;
 
@@ -26,7 +26,6 @@ const SYS_NANOSLEEP: u32 = 101;
 
 pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
     match *op {
-        Op::Label(_) => {}
         Op::Begin { .. } => a.pad(16, 0),
         Op::Work(seed) => work(a, seed),
         Op::Nop => one!(a; nop),
@@ -84,7 +83,44 @@ pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
         Op::Authenticate => one!(a; autiasp),
         Op::Sleep { timespec } => system_call(a, SYS_NANOSLEEP, timespec),
         Op::Exit => system_call(a, SYS_EXIT_GROUP, 0),
-        Op::Conditionally(..) => unreachable!("only arm has conditional instructions"),
+        _ => encode_for_stubs(a, op),
+    }
+}
+
+/// The operations that only interpreters and runtime stubs need.
+fn encode_for_stubs(a: &mut Assembler<'_>, op: &Op) {
+    match *op {
+        // An extended register can be shifted by four at most, and only it goes with the stack pointer.
+        Op::Index { to, base, index, shift, down } => match (shift, down) {
+            (..=4, false) => one!(a; add XSP(to), XSP(base), X(index), UXTX shift),
+            (..=4, true) => one!(a; sub XSP(to), XSP(base), X(index), UXTX shift),
+            (_, false) => one!(a; add X(to), X(base), X(index), LSL shift),
+            (_, true) => one!(a; sub X(to), X(base), X(index), LSL shift),
+        },
+        Op::ShiftRight(reg, bits) => one!(a; asr X(reg), X(reg), bits),
+        Op::Mask { to, from, alignment } => {
+            one!(a; and XSP(to), X(from), u64::from(alignment).wrapping_neg())
+        }
+        Op::LoadPart { to, base, offset, width } => match (width, i32::from(offset)) {
+            (Width::Byte, offset) => one!(a; ldurb W(to), [XSP(base), offset]),
+            (Width::SignedByte, offset) => one!(a; ldursb X(to), [XSP(base), offset]),
+            (Width::Half, offset) => one!(a; ldurh W(to), [XSP(base), offset]),
+        },
+        Op::Select { test, to, from } => match test {
+            Test::Equal => one!(a; csel X(to), X(from), X(to), eq),
+            Test::NotEqual => one!(a; csel X(to), X(from), X(to), ne),
+            Test::Above => one!(a; csel X(to), X(from), X(to), hi),
+            Test::AtMost => one!(a; csel X(to), X(from), X(to), ls),
+        },
+        Op::JumpVia(base, offset) => {
+            one!(a; ldr x8, [XSP(base), offset as u32]);
+            one!(a; br x8);
+        }
+        Op::JumpByTable(table, index) => {
+            one!(a; ldr x9, [XSP(table), W(index), UXTW 3]);
+            one!(a; br x9);
+        }
+        _ => unreachable!("{op:?} has no encoding here"),
     }
 }
 

@@ -9,7 +9,7 @@ use dynasmrt::relocations::Relocation;
 use dynasmrt::{DynamicLabel, DynasmApi, DynasmError, DynasmLabelApi, VecAssembler};
 use framecheck_recording::Arch;
 
-pub(crate) use self::program::{Label, Op, Operand, Origin, Program, Reg, Test};
+pub(crate) use self::program::{Label, Op, Operand, Origin, Program, Reg, Test, Width};
 use crate::{Note, Role};
 
 /// Machine code, and where everything in it went.
@@ -28,9 +28,9 @@ impl Assembled {
 /// Encodes `program` to run at `base`.
 pub(crate) fn assemble(arch: Arch, program: &Program, base: u64) -> Result<Assembled, DynasmError> {
     let pass = |labels: &[u64]| match arch {
-        Arch::X86_64 => Assembler::run(program, base, labels, x86_64::encode),
-        Arch::Aarch64 => Assembler::run(program, base, labels, aarch64::encode),
-        Arch::Arm => Assembler::run(program, base, labels, arm::encode),
+        Arch::X86_64 => Assembler::run(program, base, labels, arch, x86_64::encode),
+        Arch::Aarch64 => Assembler::run(program, base, labels, arch, aarch64::encode),
+        Arch::Arm => Assembler::run(program, base, labels, arch, arm::encode),
     };
     // Absolute addresses are known only after one pass. They are encoded at a
     // fixed size, so the second moves nothing.
@@ -46,6 +46,15 @@ pub(crate) fn immediate_steps(arch: Arch, amount: u32) -> impl Iterator<Item = u
     };
     std::iter::successors(Some(amount), move |left| Some(left - step(*left)).filter(|left| *left > 0))
         .map(step)
+}
+
+/// `hlt`, `dcps1` and `udf`. A stepper would take its own kind of trap for a stop.
+fn trap(arch: Arch) -> &'static [u8] {
+    match arch {
+        Arch::X86_64 => &[0xf4],
+        Arch::Aarch64 => &[0xa1, 0xd5, 0xbb, 0xd4],
+        Arch::Arm => &[0xfd, 0xea, 0xfd, 0xe7],
+    }
 }
 
 /// A dynasmrt assembler that notes where each instruction ends.
@@ -67,6 +76,7 @@ impl<'a, R: Relocation> Assembler<'a, R> {
         program: &'a Program,
         base: u64,
         addresses: &'a [u64],
+        arch: Arch,
         encode: fn(&mut Self, &Op),
     ) -> Result<Assembled, DynasmError> {
         let mut ops = VecAssembler::new(base as usize);
@@ -90,6 +100,10 @@ impl<'a, R: Relocation> Assembler<'a, R> {
                     labels[label.0] = assembler.here();
                     assembler.ops.dynamic_label(assembler.labels[label.0]);
                 }
+                Op::Align(alignment) => assembler.pad((*alignment).into(), 0),
+                Op::Reserve(bytes) => assembler.put_bytes(&vec![0; *bytes as usize], Role::Data),
+                Op::Encoded(bytes) => assembler.put_bytes(bytes, origin.role),
+                Op::Trap => assembler.put_bytes(trap(arch), Role::Trap),
                 op => encode(&mut assembler, op),
             }
             if let (Some(puts), Some(last)) = (origin.puts, assembler.notes.last_mut()) {
@@ -126,7 +140,7 @@ impl<'a, R: Relocation> Assembler<'a, R> {
         let Origin { scope, line, .. } = self.origin;
         self.notes.push(Note {
             address,
-            length: (self.here() - address) as u8,
+            length: (self.here() - address) as u32,
             role,
             line,
             puts: None,
@@ -135,12 +149,16 @@ impl<'a, R: Relocation> Assembler<'a, R> {
         });
     }
 
+    fn put_bytes(&mut self, bytes: &[u8], role: Role) {
+        if !bytes.is_empty() {
+            self.ops.extend(bytes);
+            self.end(role);
+        }
+    }
+
     /// Fills up to a multiple of `alignment` with `byte`.
     fn pad(&mut self, alignment: u64, byte: u8) {
         let length = self.here().next_multiple_of(alignment) - self.here();
-        if length > 0 {
-            self.ops.extend(std::iter::repeat_n(byte, length as usize));
-            self.end(Role::Padding);
-        }
+        self.put_bytes(&vec![byte; length as usize], Role::Padding);
     }
 }

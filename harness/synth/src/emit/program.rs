@@ -1,6 +1,9 @@
 //! The operations that dialects lower to.
 
-use crate::Role;
+use std::ops::Range;
+
+use crate::witness::Scope;
+use crate::{Name, Role};
 
 /// A general register, by its DWARF number.
 pub(crate) type Reg = u8;
@@ -33,6 +36,16 @@ impl Test {
 pub(crate) enum Operand {
     Register(Reg),
     Number(u32),
+    /// The word at a base and an offset. Only x86_64 can compare with one.
+    Memory(Reg, i32),
+}
+
+/// A part of a word that a load extends.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Width {
+    Byte,
+    SignedByte,
+    Half,
 }
 
 /// One step of a program. It may take several instructions, but at most the
@@ -114,6 +127,47 @@ pub(crate) enum Op {
     Sleep {
         timespec: u32,
     },
+    /// `to = base + (index << shift)`, or minus if `down`. x86_64 may spoil `index`.
+    Index {
+        to: Reg,
+        base: Reg,
+        index: Reg,
+        shift: u32,
+        down: bool,
+    },
+    /// Keeps the sign.
+    ShiftRight(Reg, u32),
+    /// Aligns down in one instruction. x86_64 needs equal registers, and aarch64
+    /// cannot read the stack pointer.
+    Mask {
+        to: Reg,
+        from: Reg,
+        alignment: u32,
+    },
+    LoadPart {
+        to: Reg,
+        base: Reg,
+        offset: u8,
+        width: Width,
+    },
+    /// Copies a register if the last comparison passes the test.
+    Select {
+        test: Test,
+        to: Reg,
+        from: Reg,
+    },
+    /// Jumps to the address at a base and an offset.
+    JumpVia(Reg, i32),
+    /// Jumps to the address in a table of words, at an index.
+    JumpByTable(Reg, Reg),
+    /// One instruction that only one architecture has, or in one exact form.
+    Encoded(Vec<u8>),
+    /// An instruction that must never be reached.
+    Trap,
+    /// Pads to a multiple of this.
+    Align(u32),
+    /// Room for this many bytes of data.
+    Reserve(u32),
     /// Ends the process.
     Exit,
 }
@@ -138,11 +192,12 @@ pub(crate) struct Program {
     pub(super) labels: Vec<Option<bool>>,
     /// Given to the operations that are added next.
     pub origin: Origin,
+    pub scopes: Vec<Scope>,
 }
 
 impl Program {
     pub fn new() -> Self {
-        Self { ops: Vec::new(), labels: Vec::new(), origin: Origin::START_UP }
+        Self { ops: Vec::new(), labels: Vec::new(), origin: Origin::START_UP, scopes: Vec::new() }
     }
 
     pub fn len(&self) -> usize {
@@ -166,6 +221,22 @@ impl Program {
         let fits = (1..=4).contains(&ops.len());
         self.ops.extend(fits.then(|| (Op::Conditionally(test, ops), origins[0])));
         fits
+    }
+
+    /// Keeps only these runs of operations, in this order.
+    pub fn arrange(&mut self, runs: impl IntoIterator<Item = Range<usize>>) {
+        self.ops = runs.into_iter().flat_map(|run| &self.ops[run]).cloned().collect();
+    }
+
+    /// Gives what follows to a function, inlined into the current one if there
+    /// is one. Metadata knows it as `id`.
+    pub fn open_scope(&mut self, name: Name, id: u64) {
+        let parent = self.origin.scope.replace(self.scopes.len()).map(|outer| (outer, self.origin.line));
+        self.scopes.push(Scope { name, id, parent });
+    }
+
+    pub fn close_scope(&mut self) {
+        self.origin.scope = self.origin.scope.and_then(|scope| Some(self.scopes[scope].parent?.0));
     }
 
     pub fn new_label(&mut self) -> Label {

@@ -6,7 +6,7 @@
 use dynasmrt::x64::X64Relocation;
 use dynasmrt::{DynasmApi, DynasmLabelApi, dynasm};
 
-use super::{Op, Operand, Reg, Test};
+use super::{Op, Operand, Reg, Test, Width};
 
 type Assembler<'a> = super::Assembler<'a, X64Relocation>;
 
@@ -18,25 +18,27 @@ macro_rules! one {
     }};
 }
 
-/// Emits one instruction, with the base register named statically if it is a
-/// usual one. dynasm gives a run-time base a longer form than compilers do.
+/// Emits one instruction, with the base register named statically. dynasm gives
+/// a run-time base a longer form than compilers do.
 macro_rules! based {
-    ($a:ident; $base:ident, $offset:ident; [$($before:tt)*] [$($after:tt)*]) => {
-        match ($base, i8::try_from($offset)) {
-            (RSP, Ok(small)) => one!($a; $($before)* [BYTE rsp + small] $($after)*),
-            (RSP, _) => one!($a; $($before)* [rsp + $offset] $($after)*),
-            (RBP, Ok(small)) => one!($a; $($before)* [BYTE rbp + small] $($after)*),
-            (RBP, _) => one!($a; $($before)* [rbp + $offset] $($after)*),
-            (RBX, _) => one!($a; $($before)* [rbx + $offset] $($after)*),
-            (RCX, _) => one!($a; $($before)* [rcx + $offset] $($after)*),
-            _ => one!($a; $($before)* [Rq(r($base)) + $offset] $($after)*),
+    ($a:ident; $base:ident, $offset:ident; $before:tt $after:tt) => {
+        based!($a; $base, $offset; $before $after;
+            0 rax 1 rdx 2 rcx 3 rbx 4 rsi 5 rdi 6 rbp 7 rsp 8 r8 9 r9 10 r10 11 r11 12 r12 13 r13 14 r14 15 r15)
+    };
+    ($a:ident; $base:ident, $offset:ident; $before:tt $after:tt; $($number:literal $name:ident)*) => {
+        match $base {
+            $($number => based!($a; @$name, $offset; $before $after),)*
+            _ => unreachable!("x86_64 has 16 registers"),
+        }
+    };
+    ($a:ident; @$name:ident, $offset:ident; [$($before:tt)*] [$($after:tt)*]) => {
+        match i8::try_from($offset) {
+            Ok(small) => one!($a; $($before)* [BYTE $name + small] $($after)*),
+            Err(_) => one!($a; $($before)* [$name + $offset] $($after)*),
         }
     };
 }
 
-const RCX: Reg = 2;
-const RBX: Reg = 3;
-const RBP: Reg = 6;
 const RSP: Reg = 7;
 const REX_B: u8 = 0x41;
 const INT3: u8 = 0xcc;
@@ -59,7 +61,7 @@ fn push_or_pop(a: &mut Assembler<'_>, opcode: u8, registers: &[Reg], bytes: u32)
 
 pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
     match *op {
-        Op::Label(_) | Op::Sign | Op::Authenticate => {}
+        Op::Sign | Op::Authenticate => {}
         Op::Begin { .. } => a.pad(16, INT3),
         Op::Work(seed) => work(a, seed),
         Op::Nop => {
@@ -102,7 +104,6 @@ pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
             one!(a; call r11);
         }
         Op::Return => one!(a; ret),
-        Op::Conditionally(..) => unreachable!("only arm has conditional instructions"),
         Op::Sleep { timespec } => {
             one!(a; mov eax, SYS_NANOSLEEP);
             one!(a; mov edi, timespec.cast_signed());
@@ -114,6 +115,39 @@ pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
             one!(a; xor edi, edi);
             one!(a; syscall);
         }
+        _ => encode_for_stubs(a, op),
+    }
+}
+
+/// The operations that only interpreters and runtime stubs need.
+fn encode_for_stubs(a: &mut Assembler<'_>, op: &Op) {
+    match *op {
+        Op::Compare(left, Operand::Memory(base, offset)) => based!(a; base, offset; [cmp Rq(r(left)),] []),
+        Op::Index { to, base, index, shift, down } => match (to == base, shift, down) {
+            (true, 0, false) => one!(a; add Rq(r(to)), Rq(r(index))),
+            (true, 0, true) => one!(a; sub Rq(r(to)), Rq(r(index))),
+            (_, 3, false) => one!(a; lea Rq(r(to)), [Rq(r(base)) + Rq(r(index)) * 8]),
+            _ => {
+                one!(a; imul Rq(r(index)), Rq(r(index)), if down { -1 << shift } else { 1 << shift });
+                one!(a; lea Rq(r(to)), [Rq(r(base)) + Rq(r(index))]);
+            }
+        },
+        Op::ShiftRight(reg, bits) => one!(a; sar Rq(r(reg)), bits as i8),
+        Op::Mask { to, from, alignment } if to == from => one!(a; and Rq(r(to)), BYTE -(alignment as i8)),
+        Op::LoadPart { to, base, offset, width } => match (width, i32::from(offset)) {
+            (Width::Byte, offset) => based!(a; base, offset; [movzx Rd(r(to)), BYTE] []),
+            (Width::SignedByte, offset) => based!(a; base, offset; [movsx Rq(r(to)), BYTE] []),
+            (Width::Half, offset) => based!(a; base, offset; [movzx Rd(r(to)), WORD] []),
+        },
+        Op::Select { test, to, from } => match test {
+            Test::Equal => one!(a; cmove Rq(r(to)), Rq(r(from))),
+            Test::NotEqual => one!(a; cmovne Rq(r(to)), Rq(r(from))),
+            Test::Above => one!(a; cmova Rq(r(to)), Rq(r(from))),
+            Test::AtMost => one!(a; cmovbe Rq(r(to)), Rq(r(from))),
+        },
+        Op::JumpVia(base, offset) => based!(a; base, offset; [jmp QWORD] []),
+        Op::JumpByTable(table, index) => one!(a; jmp QWORD [Rq(r(table)) + Rq(r(index)) * 8]),
+        _ => unreachable!("{op:?} has no encoding here"),
     }
 }
 

@@ -8,14 +8,11 @@ use super::lower::{Compiled, Lowering};
 use super::needs::Needs;
 use super::prologue::FrameCode;
 use super::safepoints::{Live, Situation};
-use crate::case::{Action, Condition, Function, Held, Statement, Way, leaves};
+use crate::case::{Action, Event, Function, Held, Statement, Tier, Way, leaves};
 use crate::elf::DATA_ADDRESS;
-use crate::emit::{Label, Op, Operand, Origin, Program, Reg, Test};
-use crate::witness::Scope;
-use crate::{CaseError, LogicalFrame, Name, Role};
-
-/// The most operations and stack map locations in one image.
-const LARGEST: usize = 4_000_000;
+use crate::emit::{Label, Op, Origin, Program, Reg, Test};
+use crate::flow::{Counter, Flow, check_size, sleep_for};
+use crate::{CaseError, LogicalFrame, Role};
 
 /// The state within one function.
 pub(super) struct Body<'l, 'a> {
@@ -24,6 +21,8 @@ pub(super) struct Body<'l, 'a> {
     frame: Frame,
     /// The prologue has run.
     framed: bool,
+    /// It has no stack map records.
+    is_native: bool,
     logical: Vec<LogicalFrame>,
     live: Vec<(usize, Live)>,
     registers_in_use: u32,
@@ -46,12 +45,13 @@ impl<'l, 'a> Body<'l, 'a> {
             compiled,
             frame,
             framed: false,
-            logical: Vec::new(),
+            is_native: function.tier == Tier::Native,
+            logical: vec![LogicalFrame { name: function.name, line: 0 }],
             live: Vec::new(),
             registers_in_use: 0,
             slots_in_use: 0,
         };
-        body.open_scope(function.name, None);
+        body.program().open_scope(function.name, function.name.id());
 
         let frameless = |statement: &&Statement| {
             function.shrink_wrap && Needs::of(std::slice::from_ref(statement)) == Needs::default()
@@ -67,16 +67,9 @@ impl<'l, 'a> Body<'l, 'a> {
                 body.leave(Op::Return);
             }
         }
+        body.program().close_scope();
         body.shared.end(body.compiled);
         Ok(())
-    }
-
-    fn program(&mut self) -> &mut Program {
-        &mut self.shared.out.program
-    }
-
-    fn emit(&mut self, op: Op) {
-        self.program().emit(op);
     }
 
     fn frame_code(&mut self) -> FrameCode<'_> {
@@ -85,19 +78,6 @@ impl<'l, 'a> Body<'l, 'a> {
             rows: &mut self.compiled.frames.rows,
             frame: &self.frame,
         }
-    }
-
-    fn at_line(&mut self, line: u32) {
-        self.program().origin.line = line;
-        if let Some(innermost) = self.logical.last_mut() {
-            innermost.line = line;
-        }
-    }
-
-    fn open_scope(&mut self, name: Name, parent: Option<(usize, u32)>) {
-        self.logical.push(LogicalFrame { name, line: 0 });
-        self.program().origin.scope = Some(self.shared.out.scopes.len());
-        self.shared.out.scopes.push(Scope { name, parent });
     }
 
     fn enter(&mut self) {
@@ -124,45 +104,26 @@ impl<'l, 'a> Body<'l, 'a> {
         self.program().origin.role = Role::Body;
     }
 
-    fn block(&mut self, block: &[Statement]) -> Result<(), CaseError> {
-        for statement in block {
-            self.at_line(statement.line);
-            self.statement(statement)?;
-            if self.shared.out.program.len() + self.shared.locations > LARGEST {
-                let message = format!(
-                    "the case has more than {LARGEST} instructions and recorded values, which is the limit"
-                );
-                return Err(self.shared.case.source.error(statement.span, message));
-            }
-        }
-        Ok(())
-    }
-
     fn statement(&mut self, statement: &Statement) -> Result<(), CaseError> {
         let spare = self.frame.convention.spare;
         match statement.action {
-            Action::Work(count) => {
-                for index in 0..count {
-                    let origin = Origin {
-                        role: if index == 0 { Role::WorkStart } else { Role::Body },
-                        ..self.program().origin
-                    };
-                    let op = Op::Work(self.shared.next_serial());
-                    self.program().emit_from(op, origin);
-                }
-            }
+            Action::Work(count) => self.work(count),
             Action::Inline { name, ref body } => {
-                let outer = self.program().origin.scope;
-                self.open_scope(name, outer.map(|outer| (outer, statement.line)));
-                self.block(body)?;
+                self.logical.push(LogicalFrame { name, line: 0 });
+                self.inline(name, name.id(), body)?;
                 self.logical.pop();
-                self.program().origin.scope = outer;
             }
-            Action::Loop { count: 0, .. } => {}
-            Action::Loop { count, ref body } => self.repeat(statement.line, count, body)?,
-            Action::If { counter, condition, ref then, ref otherwise } => {
-                self.choose(statement.line, counter, condition, then, otherwise)?
+            Action::Loop { count: 0, .. } | Action::Interrupt => {}
+            Action::Loop { count, .. } => {
+                let counter = match self.take_register() {
+                    Home::Register(reg) => Counter::Register(reg),
+                    Home::Slot(slot) => Counter::Slot(self.frame.slot(slot, 0)),
+                };
+                let again = self.program().new_label();
+                self.repeat(statement, count, counter, again)?;
+                self.registers_in_use -= 1;
             }
+            Action::If { counter, condition, .. } => self.choose(statement, counter, condition)?,
             Action::Hold { ref values, ref body } => self.hold(values, body)?,
             Action::Call { callee, way, args } => self.call(self.shared.entries[callee], way, args),
             Action::TailCall { callee, indirect: false } => self.leave(Op::Jump(self.shared.entries[callee])),
@@ -173,13 +134,20 @@ impl<'l, 'a> Body<'l, 'a> {
             Action::Return => self.leave(Op::Return),
             Action::Alloca(bytes) => self.alloca(bytes),
             Action::Sleep(milliseconds) => {
-                let offset = self.add_data(&[milliseconds / 1000, milliseconds % 1000 * 1_000_000]);
+                let offset = self.add_data(&sleep_for(milliseconds));
                 self.emit(Op::Sleep { timespec: DATA_ADDRESS as u32 + offset as u32 });
             }
             Action::Safepoint => {
                 let at = self.program().here();
                 self.record(RecordKind::Stackmap, at, vec![(at, false)], 0);
                 self.emit(Op::Nop);
+            }
+            Action::Copy(_)
+            | Action::Try { .. }
+            | Action::Throw
+            | Action::Deoptimise
+            | Action::Invalidate => {
+                unreachable!("the case is not applicable")
             }
         }
         Ok(())
@@ -213,27 +181,6 @@ impl<'l, 'a> Body<'l, 'a> {
         reg
     }
 
-    fn repeat(&mut self, line: u32, count: u32, body: &[Statement]) -> Result<(), CaseError> {
-        let counter = self.take_register();
-        self.keep(counter, |this, to| this.emit(Op::Constant { to, value: count }));
-        let again = self.program().here();
-        self.block(body)?;
-        self.registers_in_use -= 1;
-        if !leaves(body) {
-            self.at_line(line);
-            let left = self.keep(counter, |this, to| {
-                if let Home::Slot(slot) = counter {
-                    let (base, offset) = this.frame.slot(slot, 0);
-                    this.emit(Op::Load { to, base, offset });
-                }
-                this.emit(Op::Add { to, from: to, amount: -1 });
-            });
-            self.emit(Op::Compare(left, Operand::Number(0)));
-            self.emit(Op::Branch(Test::NotEqual, again));
-        }
-        Ok(())
-    }
-
     /// Adds words to the data, and returns the offset of the first.
     fn add_data(&mut self, words: &[u32]) -> usize {
         let (offset, size) = (self.shared.out.data.len(), self.shared.arch.word());
@@ -244,69 +191,11 @@ impl<'l, 'a> Body<'l, 'a> {
         offset
     }
 
-    /// Loads a word of the data into the first scratch register, and leaves its
-    /// address in the second.
-    fn load_data(&mut self, offset: usize) -> [Reg; 2] {
-        let [value, base] = self.frame.convention.scratch;
-        self.emit(Op::Constant { to: base, value: DATA_ADDRESS as u32 + offset as u32 });
-        self.emit(Op::Load { to: value, base, offset: 0 });
-        [value, base]
-    }
-
-    fn choose(
-        &mut self,
-        line: u32,
-        counter: usize,
-        condition: Condition,
-        then: &[Statement],
-        otherwise: &[Statement],
-    ) -> Result<(), CaseError> {
-        let [visit, base] = self.load_data(counter * self.shared.arch.word());
-        let save = Op::Store { from: visit, base, offset: 0 };
-        self.emit(Op::Add { to: visit, from: visit, amount: 1 });
-        self.emit(save.clone());
-        let (fails, limit) = match condition {
-            Condition::First(limit) => (Test::Above, limit),
-            Condition::After(limit) => (Test::AtMost, limit),
-            Condition::Every(limit) => (Test::NotEqual, limit),
-        };
-        self.emit(Op::Compare(visit, Operand::Number(limit)));
-        let only_returns = matches!((then, otherwise), ([Statement { action: Action::Return, .. }], []));
-        if only_returns && !matches!(condition, Condition::Every(_)) && self.return_if(fails.opposite()) {
-            return Ok(());
-        }
-        let [skip, end] = [(); 2].map(|()| self.program().new_label());
-        self.emit(Op::Branch(fails, skip));
-        if matches!(condition, Condition::Every(_)) {
-            self.emit(Op::Constant { to: visit, value: 0 });
-            self.emit(save);
-        }
-        self.block(then)?;
-        if !otherwise.is_empty() && !leaves(then) {
-            self.at_line(line);
-            self.emit(Op::Jump(end));
-        }
-        self.emit(Op::Label(skip));
-        self.block(otherwise)?;
-        self.emit(Op::Label(end));
-        Ok(())
-    }
-
-    /// On arm, tries to return with conditional instructions instead of a branch.
-    fn return_if(&mut self, test: Test) -> bool {
-        if self.shared.arch != Arch::Arm || (self.framed && !self.frame.is_fixed()) {
-            return false;
-        }
-        let first = self.program().len();
-        self.leave(Op::Return);
-        self.program().make_conditional(first, test)
-    }
-
     /// The size comes from memory, so that the code does not show it.
     fn alloca(&mut self, bytes: u32) {
         let Convention { sp, stack_alignment, .. } = self.frame.convention;
         let offset = self.add_data(&[bytes.next_multiple_of(stack_alignment)]);
-        let [size, top] = self.load_data(offset);
+        let [size, top] = self.load_data(offset as u32);
         self.emit(Op::Add { to: top, from: sp, amount: 0 });
         self.emit(Op::Subtract { to: top, right: size });
         self.emit(Op::Add { to: sp, from: top, amount: 0 });
@@ -388,7 +277,7 @@ impl<'l, 'a> Body<'l, 'a> {
         match way {
             Way::Direct => self.emit(Op::Call(callee)),
             Way::Patchable => self.emit(Op::PatchableCall(callee)),
-            Way::Indirect => {
+            Way::Indirect | Way::Via(_) => {
                 self.emit(Op::AddressOf { to: scratch, label: callee });
                 self.emit(Op::CallTo(scratch));
             }
@@ -404,9 +293,57 @@ impl<'l, 'a> Body<'l, 'a> {
     }
 
     fn record(&mut self, kind: RecordKind, at: Label, describes: Vec<(Label, bool)>, pushed: u32) {
+        if self.is_native {
+            return;
+        }
         let situation = Situation { frame: &self.frame, logical: &self.logical, live: &self.live, pushed };
         let record = situation.record(self.shared.next_serial().into(), kind, at, describes);
         self.shared.locations += record.locations.len();
         self.compiled.records.push(record);
+    }
+}
+
+impl Flow for Body<'_, '_> {
+    fn program(&mut self) -> &mut Program {
+        &mut self.shared.out.program
+    }
+
+    fn arch(&self) -> Arch {
+        self.shared.arch
+    }
+
+    fn scratch(&self) -> [Reg; 2] {
+        self.frame.convention.scratch
+    }
+
+    fn next_serial(&mut self) -> u32 {
+        self.shared.next_serial()
+    }
+
+    fn at_line(&mut self, line: u32) {
+        self.program().origin.line = line;
+        if let Some(innermost) = self.logical.last_mut() {
+            innermost.line = line;
+        }
+    }
+
+    /// llc has no profile, and drops only what no path reaches.
+    fn happens(&self, statement: &Statement, event: Event) -> bool {
+        event != Event::Ends || !leaves(statement.action.blocks()[0])
+    }
+
+    fn lower_statement(&mut self, statement: &Statement) -> Result<(), CaseError> {
+        self.statement(statement)?;
+        check_size(self.shared.case, statement, self.shared.out.program.len() + self.shared.locations)
+    }
+
+    /// On arm, an epilogue may be made of conditional instructions.
+    fn return_if(&mut self, test: Test) -> bool {
+        if self.shared.arch != Arch::Arm || (self.framed && !self.frame.is_fixed()) {
+            return false;
+        }
+        let first = self.program().len();
+        self.leave(Op::Return);
+        self.program().make_conditional(first, test)
     }
 }

@@ -9,7 +9,6 @@ use super::convention::Convention;
 use super::safepoints::Record;
 use crate::eh_frame::Description;
 use crate::emit::{Label, Op, Program};
-use crate::witness::Scope;
 use crate::{Case, CaseError, exidx};
 
 /// A function after lowering.
@@ -29,7 +28,6 @@ pub(super) struct Lowered {
     pub program: Program,
     /// The start-up code first.
     pub functions: Vec<Compiled>,
-    pub scopes: Vec<Scope>,
     pub data: Vec<u8>,
 }
 
@@ -53,12 +51,7 @@ impl<'a> Lowering<'a> {
             .map(|function| program.new_entry(function.thumb && arch == Arch::Arm))
             .collect();
         // The data starts with a counter for each `if`.
-        let out = Lowered {
-            program,
-            functions: Vec::new(),
-            scopes: Vec::new(),
-            data: vec![0; case.conditions * arch.word()],
-        };
+        let out = Lowered { program, functions: Vec::new(), data: vec![0; case.conditions * arch.word()] };
         let mut lowering = Self { case, arch, out, entries, serial: 0, locations: 0 };
         lowering.start_up();
         for (index, function) in case.functions.iter().enumerate() {

@@ -15,6 +15,7 @@ use std::fmt::Display;
 use framecheck_recording::{Arch, RecordKind};
 
 use self::lower::{Lowered, Lowering};
+use crate::case::{Action, Tier, Way};
 use crate::elf::{EXIDX, Linker, Symbol, TEXT_ADDRESS};
 use crate::{Built, Case, CaseError, Dialect, Safepoint, Witness, eh_frame, emit, exidx};
 
@@ -24,15 +25,26 @@ pub(crate) const DIALECT: Dialect = Dialect {
     summary: "stack map version 3, with or without unwind tables",
     // llc cannot compile a stack map for 32-bit arm.
     label: |arch| if arch == Arch::Arm { "our extension" } else { "live" },
+    obstacle,
     build,
 };
 
+fn obstacle(case: &Case) -> Option<CaseError> {
+    const NO_INTERPRETER: &str = "LLVM has no interpreter";
+    let interpreted = case.functions.iter().find(|function| function.tier == Tier::Interpreted);
+    interpreted.map(|function| case.source.error(function.span, NO_INTERPRETER)).or_else(|| {
+        case.first_lacking(|action| match action {
+            Action::Deoptimise | Action::Invalidate => Some(NO_INTERPRETER),
+            Action::Call { way: Way::Via(_), .. } | Action::Copy(_) => Some("LLVM generates no stubs"),
+            Action::Try { .. } | Action::Throw => Some("LLVM leaves exceptions to a language's own runtime"),
+            _ => None,
+        })
+    })
+}
+
 fn build(case: &Case, arch: Arch) -> Result<Built, CaseError> {
-    let failed = |error: &dyn Display| {
-        case.source
-            .error(case.functions[case.main].span, format!("cannot encode the case for {arch}: {error}"))
-    };
-    let Lowered { program, functions, scopes, data } = Lowering::run(case, arch)?;
+    let failed = |error: &dyn Display| case.unencodable(arch, error);
+    let Lowered { program, functions, data } = Lowering::run(case, arch)?;
     let code = emit::assemble(arch, &program, TEXT_ADDRESS).map_err(|error| failed(&error))?;
 
     let mut linker = Linker::new(arch, &code.bytes);
@@ -72,11 +84,16 @@ fn build(case: &Case, arch: Arch) -> Result<Built, CaseError> {
                 linker.record_kinds.push((record.id, record.kind));
             }
             for (label, returned) in &record.describes {
-                safepoints
-                    .insert((code.address(*label), *returned), Safepoint { values: record.expected.clone() });
+                safepoints.insert(
+                    (code.address(*label), *returned),
+                    Safepoint { is_interpreted: false, values: record.expected.clone() },
+                );
             }
         }
     }
     let image = linker.link(&code.notes, case.survey).map_err(|error| failed(&error))?;
-    Ok(Built { image, witness: Witness { notes: code.notes, scopes, safepoints } })
+    let functions = program.scopes.iter().map(|scope| (scope.id, scope.name)).collect();
+    let witness =
+        Witness { notes: code.notes, scopes: program.scopes, safepoints, functions, ..Witness::default() };
+    Ok(Built { image, witness })
 }

@@ -5,7 +5,7 @@ use dynasmrt::DynasmLabelApi;
 
 use super::relocation::Branch;
 use super::{Assembler, LR, PC, SP};
-use crate::emit::{Label, Reg};
+use crate::emit::{Label, Reg, Width};
 
 pub(super) const ALWAYS: u32 = 14;
 
@@ -179,6 +179,41 @@ impl Assembler<'_> {
 
     pub(super) fn supervisor_call(&mut self) {
         self.either(0x0f00_0000, Narrow(0xdf00));
+    }
+}
+
+/// A32 only.
+impl Assembler<'_> {
+    /// `add`, or `sub` if `down`, of a register that is shifted left.
+    pub(super) fn with_shifted(&mut self, down: bool, to: Reg, base: Reg, index: Reg, shift: u32) {
+        let operation = if down { 0x0040_0000 } else { 0x0080_0000 };
+        self.put(A32(operation | at(base, 16) | at(to, 12) | shift << 7 | at(index, 0)));
+    }
+
+    /// `asr`.
+    pub(super) fn shift_right(&mut self, reg: Reg, bits: u32) {
+        self.put(A32(0x01a0_0040 | at(reg, 12) | bits << 7 | at(reg, 0)));
+    }
+
+    /// `bic`, with a mask of up to eight bits.
+    pub(super) fn clear_bits(&mut self, to: Reg, from: Reg, mask: u32) {
+        self.put(A32(0x03c0_0000 | at(from, 16) | at(to, 12) | mask));
+    }
+
+    /// `ldrb`, `ldrsb` or `ldrh`, with an offset of up to 255.
+    pub(super) fn load_part(&mut self, width: Width, to: Reg, base: Reg, offset: u32) {
+        let split = (offset >> 4) << 8 | offset & 15;
+        let operation = match width {
+            Width::Byte => 0x05d0_0000 | offset,
+            Width::SignedByte => 0x01d0_00d0 | split,
+            Width::Half => 0x01d0_00b0 | split,
+        };
+        self.put(A32(operation | at(base, 16) | at(to, 12)));
+    }
+
+    /// `ldr` from a table of words.
+    pub(super) fn load_indexed(&mut self, to: Reg, table: Reg, index: Reg) {
+        self.put(A32(0x0790_0100 | at(table, 16) | at(to, 12) | at(index, 0)));
     }
 }
 

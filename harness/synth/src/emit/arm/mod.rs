@@ -14,7 +14,7 @@ use crate::Role;
 
 type Assembler<'a> = super::Assembler<'a, relocation::Branch>;
 
-/// For operands that fit no immediate. No dialect uses it.
+/// For operands that fit no immediate. A dialect keeps nothing in it across those.
 const TEMPORARY: Reg = 12;
 const SP: Reg = 13;
 const LR: Reg = 14;
@@ -35,7 +35,7 @@ fn condition(test: Test) -> u32 {
 
 pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
     match *op {
-        Op::Label(_) | Op::Sign | Op::Authenticate => {}
+        Op::Sign | Op::Authenticate => {}
         Op::Begin { thumb } => {
             // Thumb functions may start at any halfword, and so abut.
             a.pad(if thumb { 2 } else { 4 }, PADDING);
@@ -95,6 +95,24 @@ pub(super) fn encode(a: &mut Assembler<'_>, op: &Op) {
             a.mov(7, TEMPORARY);
         }
         Op::Exit => system_call(a, SYS_EXIT_GROUP, 0),
+        _ => encode_for_stubs(a, op),
+    }
+}
+
+/// The operations that only interpreters and runtime stubs need.
+fn encode_for_stubs(a: &mut Assembler<'_>, op: &Op) {
+    match *op {
+        _ if a.thumb => unreachable!("{op:?} has no Thumb encoding"),
+        Op::Index { to, base, index, shift, down } => a.with_shifted(down, to, base, index, shift),
+        Op::ShiftRight(reg, bits) => a.shift_right(reg, bits),
+        Op::Mask { to, from, alignment } => a.clear_bits(to, from, alignment - 1),
+        Op::LoadPart { to, base, offset, width } => a.load_part(width, to, base, offset.into()),
+        Op::Select { test, to, from } => {
+            encode(a, &Op::Conditionally(test, vec![Op::Add { to, from, amount: 0 }]))
+        }
+        Op::JumpVia(base, offset) => a.transfer(true, PC, base, offset),
+        Op::JumpByTable(table, index) => a.load_indexed(PC, table, index),
+        _ => unreachable!("{op:?} has no encoding here"),
     }
 }
 

@@ -5,7 +5,7 @@ use capstone::arch::BuildsCapstone;
 use capstone::arch::arm::ArchMode;
 use framecheck_recording::Arch;
 
-use crate::emit::{Op, Operand, Program, Test, assemble};
+use crate::emit::{Op, Operand, Program, Test, Width, assemble};
 
 const BASE: u64 = 0x1000;
 
@@ -18,7 +18,7 @@ fn disassemble(thumb: bool, build: impl FnOnce(&mut Program)) -> Vec<String> {
     let capstone =
         Capstone::new().arm().mode(if thumb { ArchMode::Thumb } else { ArchMode::Arm }).build().unwrap();
     let each = code.notes.iter().filter(|note| !note.role.is_dead()).map(|note| {
-        let bytes = &code.bytes[(note.address - BASE) as usize..][..note.length.into()];
+        let bytes = &code.bytes[(note.address - BASE) as usize..][..note.length as usize];
         let decoded = capstone.disasm_all(bytes, note.address).unwrap();
         let [instruction] = &decoded[..] else { panic!("{bytes:02x?} is not one instruction") };
         format!(
@@ -62,6 +62,26 @@ fn each_operation_reads_back_in_both_instruction_sets() {
             *text,
             "thumb: {thumb}"
         );
+    }
+}
+
+#[test]
+fn the_operations_of_stubs_read_back_in_a32() {
+    let part = |width| Op::LoadPart { to: 2, base: 7, offset: 0x21, width };
+    let expected = [
+        (Op::Index { to: 13, base: 8, index: 3, shift: 2, down: false }, "add sp, r8, r3, lsl #2"),
+        (Op::Index { to: 1, base: 13, index: 12, shift: 0, down: true }, "sub r1, sp, ip"),
+        (Op::ShiftRight(5, 2), "asr r5, r5, #2"),
+        (Op::Mask { to: 13, from: 12, alignment: 8 }, "bic sp, ip, #7"),
+        (part(Width::Byte), "ldrb r2, [r7, #0x21]"),
+        (part(Width::SignedByte), "ldrsb r2, [r7, #0x21]"),
+        (part(Width::Half), "ldrh r2, [r7, #0x21]"),
+        (Op::Select { test: Test::Above, to: 1, from: 2 }, "movhi r1, r2"),
+        (Op::JumpVia(9, 40), "ldr pc, [sb, #0x28]"),
+        (Op::JumpByTable(6, 3), "ldr pc, [r6, r3, lsl #2]"),
+    ];
+    for (op, text) in expected {
+        assert_eq!(disassemble(false, |program| program.emit(op)), [text]);
     }
 }
 

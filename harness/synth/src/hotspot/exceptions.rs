@@ -1,0 +1,207 @@
+//! The ways of an exception from frame to frame.
+//!
+//! Each frame removes itself, asks the VM for the handler that goes with its
+//! return address, and jumps there with that address in a register.
+
+use framecheck_recording::Arch;
+
+use super::bytecode::Opcode;
+use super::jvm::Jvm;
+use super::machine::Slot;
+use super::memory::Word;
+use super::routine::Routine;
+use super::vm::{Table, Vm};
+use crate::emit::Op;
+
+impl Jvm<'_> {
+    /// Tells the VM where exceptions go in interpreted methods.
+    pub fn add_exception_tables(&mut self) {
+        if self.class.usage.rethrows {
+            let [entry, handler] = [self.mention(Routine::ReturnEntry), self.demand(Routine::RethrowEntry)];
+            self.tabulate(Table::Handlers, Word::Code(entry), Word::Code(handler));
+        }
+        for &((method, bci), handler) in &self.class.usage.exceptions {
+            let next =
+                self.demand(handler.map_or(Routine::RemoveActivation, |_| Routine::Template(Opcode::Pop)));
+            let row = self.memory.add_words(&[Word::Code(next), self.bcp((method, handler.unwrap_or(bci)))]);
+            self.tabulate(Table::BytecodeHandlers, self.bcp((method, bci)), Word::Number(row));
+        }
+    }
+
+    /// Tells the VM that exceptions come out of Java to C.
+    pub fn catch_in_call_stub(&mut self) {
+        let handler = self.demand(Routine::CatchException);
+        self.tabulate(Table::Handlers, Word::Code(self.call_stub_return), Word::Code(handler));
+    }
+
+    pub fn handler_for_bytecode(&mut self) {
+        let (m, fp, key) = (self.m, self.m.preserved[0], self.m.arguments[1]);
+        self.load_from_thread(fp, self.anchor("_last_Java_fp"));
+        self.load(key, fp, m.offset(Slot::Bcp));
+        self.look_up(Table::BytecodeHandlers);
+        self.load(key, m.free[0], m.word);
+        self.store(key, fp, m.offset(Slot::Bcp));
+        self.load(m.free[0], m.free[0], 0);
+    }
+
+    /// Where a callee's exception arrives in the interpreter.
+    pub fn rethrow_entry(&mut self) {
+        self.clear_last_sp();
+        self.restore_registers();
+        self.restore_machine_sp();
+        self.demand(Routine::ThrowEntry);
+    }
+
+    /// The VM moves the frame to its handler during this call, so the call has no
+    /// one position.
+    pub fn throw_entry(&mut self) {
+        let m = self.m;
+        self.restore(m.esp, Slot::InitialSp);
+        self.call_vm(|jvm| jvm.far_call(Routine::Vm(Vm::HandlerForBytecode)));
+        self.push_value(m.free[2]);
+        self.emit(Op::JumpTo(m.free[0]));
+    }
+
+    /// The method has no handler.
+    pub fn remove_activation_entry(&mut self) {
+        let m = self.m;
+        self.pop_value(m.exception);
+        self.remove_activation(if m.arch == Arch::Aarch64 { self.frame_record()[1] } else { m.exception_pc });
+        match m.link {
+            None => {
+                let saved = [m.exception_pc, m.exception];
+                self.push(&saved);
+                self.mov(m.arguments[1], m.exception_pc);
+                self.call_leaf(Vm::HandlerForReturnAddress);
+                self.mov(m.method, m.free[0]);
+                self.pop(&saved);
+                self.emit(Op::JumpTo(m.method));
+            }
+            Some(_) => self.unwind_exception(),
+        }
+    }
+
+    /// C1's way out of a method whose frame is gone.
+    pub fn unwind_exception(&mut self) {
+        let (m, key, handler) = (self.m, self.m.arguments[1], self.m.free[1]);
+        match (m.arch, m.link) {
+            (Arch::Aarch64, Some(link)) => {
+                self.push(&[m.exception, link]);
+                self.mov(key, link);
+                self.call_leaf(Vm::HandlerForReturnAddress);
+                self.mov(handler, m.free[0]);
+                self.pop(&[m.exception, link]);
+                self.take_return_address(m.exception_pc);
+            }
+            (_, Some(link)) => {
+                self.mov(m.exception_pc, link);
+                self.mov(key, link);
+                self.call_leaf(Vm::HandlerForReturnAddress);
+                self.mov(handler, m.free[0]);
+            }
+            (_, None) => {
+                self.load(key, m.sp, 0);
+                self.call_leaf(Vm::HandlerForReturnAddress);
+                self.mov(handler, m.free[0]);
+                self.take_return_address(m.exception_pc);
+            }
+        }
+        self.emit(Op::JumpTo(handler));
+    }
+
+    /// Throws the pending exception to the return address.
+    pub fn forward_exception(&mut self) {
+        let m = self.m;
+        self.clear(m.thread, m.pending_exception());
+        let (Arch::Aarch64, Some(link)) = (m.arch, m.link) else { return self.unwind_exception() };
+        let kept = m.preserved[0];
+        self.mov(m.arguments[1], link);
+        self.mov(kept, link);
+        self.call_leaf(Vm::HandlerForReturnAddress);
+        self.mov(link, kept);
+        self.mov(m.exception_pc, kept);
+        self.mov(kept, m.free[0]);
+        self.emit(Op::JumpTo(kept));
+    }
+
+    /// Makes the exception pending, and lets the call stub return.
+    pub fn catch_exception(&mut self) {
+        self.store(self.m.thread, self.m.thread, self.m.pending_exception());
+        self.emit(Op::Jump(self.call_stub_return));
+    }
+
+    /// C2's way out of a method whose frame is gone.
+    pub fn rethrow_stub(&mut self) {
+        let (m, handler) = (self.m, self.m.free[1]);
+        self.frame_size = 2 * m.word;
+        self.build_frame(self.frame_size, true, false);
+        self.load(m.arguments[1], m.sp, m.word);
+        self.with_anchor(m.sp, false, |jvm| _ = jvm.call_runtime(Vm::HandlerForReturnAddress));
+        self.mov(handler, m.free[0]);
+        self.remove_frame(self.frame_size);
+        self.take_return_address(m.exception_pc);
+        self.emit(Op::JumpTo(handler));
+    }
+
+    /// C2's exception handler jumps here. The blob makes a frame as if the
+    /// throwing call had called it.
+    pub fn exception_blob(&mut self) {
+        let (m, handler) = (self.m, self.m.free[1]);
+        self.frame_size = 2 * m.word;
+        // On aarch64 the thrower has left it in the link register.
+        if m.arch != Arch::Aarch64 {
+            self.give_return_address(m.exception_pc);
+        }
+        self.push_simple_frame();
+        self.store_field(m.exception, m.thread, "JavaThread::_exception_oop");
+        self.store_field(m.exception_pc, m.thread, "JavaThread::_exception_pc");
+        self.with_anchor(m.sp, m.arch == Arch::Arm, |jvm| {
+            if m.arch == Arch::X86_64 {
+                jvm.align_sp(m.sp);
+            }
+            jvm.call_runtime(Vm::HandlerForPc);
+        });
+        match m.arch {
+            Arch::X86_64 => {
+                self.load(m.fp, m.sp, 0);
+                self.move_sp(m.word);
+                self.pop(&[m.exception_pc]);
+            }
+            Arch::Aarch64 => self.pop(&[m.fp, m.exception_pc]),
+            Arch::Arm => self.pop(&self.frame_record()),
+        }
+        self.mov(handler, m.free[0]);
+        self.load_field(m.exception, m.thread, "JavaThread::_exception_oop");
+        self.emit(Op::JumpTo(handler));
+    }
+
+    /// `SimpleRuntimeFrame`: a frame record that the frame pointer does not point at.
+    pub fn push_simple_frame(&mut self) {
+        let m = self.m;
+        if m.link.is_some() {
+            return self.push(&self.frame_record());
+        }
+        self.move_sp(-m.word);
+        self.store(m.fp, m.sp, 0);
+    }
+
+    /// C1's exception handler calls this. It replaces its own return address, first
+    /// with the throwing call's and then with the catch block's.
+    pub fn handle_exception_from_callee(&mut self) {
+        let (m, handler) = (self.m, self.m.free[1]);
+        let slot = m.offset(Slot::ReturnAddress);
+        self.frame_size = 2 * m.word;
+        self.enter();
+        self.store_field(m.exception, m.thread, "JavaThread::_exception_oop");
+        self.store_field(m.exception_pc, m.thread, "JavaThread::_exception_pc");
+        self.store(m.exception_pc, m.fp, slot);
+        self.with_anchor(m.sp, true, |jvm| _ = jvm.call_runtime(Vm::HandlerForPc));
+        self.store(m.free[0], m.fp, slot);
+        if m.link.is_some() {
+            return self.leave_and_return();
+        }
+        self.leave();
+        self.pop(&[handler]);
+        self.emit(Op::JumpTo(handler));
+    }
+}

@@ -1,0 +1,225 @@
+//! Adapters, dispatch stubs and the small stubs of the runtime
+//! (`sharedRuntime_*.cpp`, `vtableStubs_*.cpp`, `stubGenerator_*.cpp`).
+
+use framecheck_recording::Arch;
+
+use super::jvm::Jvm;
+use super::machine::{Machine, Version};
+use super::metadata::klass;
+use super::routine::{Adapter, Part, Routine};
+use super::vm::Vm;
+use crate::emit::{Op, Operand, Reg, Test};
+
+/// Words in the frame of a blob that saves every register.
+const SAVED_REGISTERS: u32 = 64;
+/// `push -1`.
+const PUSH_COOKIE: [u8; 2] = [0x6a, 0xff];
+
+impl Jvm<'_> {
+    /// From the interpreter to compiled code. It lowers the stack pointer for
+    /// good: the caller restores its own from its frame.
+    pub fn i2c(&mut self, parameters: u32) {
+        let (m, [return_address, value, _]) = (self.m, self.m.free);
+        let room = m.aligned(parameters - 1);
+        let (from, pushed) = match m.arch {
+            Arch::X86_64 => {
+                if m.version == Version::Jdk25 {
+                    self.mov(m.scratch[1], m.sp);
+                    self.pop(&[return_address]);
+                } else {
+                    self.load(return_address, m.sp, 0);
+                    self.mov(m.scratch[1], m.sp);
+                }
+                self.move_sp(-room);
+                self.align_sp(m.sp);
+                self.push(&[return_address]);
+                (m.scratch[1], m.word)
+            }
+            Arch::Aarch64 => {
+                if room > 0 {
+                    self.add(m.scratch[0], m.sp, -room);
+                    self.align_sp(m.scratch[0]);
+                }
+                (m.esp, 0)
+            }
+            Arch::Arm => {
+                self.store(m.method, m.thread, Machine::CALLEE_TARGET);
+                self.mov(m.method, m.sp);
+                self.move_sp(-room);
+                self.align_sp(m.sp);
+                (m.method, 0)
+            }
+        };
+        let last = (parameters - 1).cast_signed();
+        for index in 0..last {
+            self.load(value, from, pushed + (last - 1 - index) * m.word);
+            self.store(value, m.sp, pushed + index * m.word);
+        }
+        self.load(m.receiver, from, pushed + last * m.word);
+        if from == m.method {
+            self.load(m.method, m.thread, Machine::CALLEE_TARGET);
+        } else {
+            self.store(m.method, m.thread, Machine::CALLEE_TARGET);
+        }
+        self.jump_to_compiled_entry();
+    }
+
+    /// From compiled code to the interpreter, which wants every argument on the stack.
+    pub fn c2i(&mut self, parameters: u32) {
+        let (m, [return_address, value, _]) = (self.m, self.m.free);
+        self.mention(Routine::Adapter(parameters, Adapter::I2c));
+        self.demand(Routine::MethodEntry);
+        // How far the arguments are above the stack pointer, and the caller's above that.
+        let (pushed, room) = match (m.arch, m.version) {
+            (Arch::X86_64, Version::Jdk25) => {
+                self.add(m.sender_sp, m.sp, m.word);
+                self.pop(&[return_address]);
+                self.move_sp(-m.aligned(parameters));
+                self.push(&[return_address]);
+                (m.word, m.aligned(parameters) + m.word)
+            }
+            (Arch::X86_64, _) => {
+                self.pop(&[return_address]);
+                self.mov(m.sender_sp, m.sp);
+                self.move_sp(-m.aligned(parameters + 1));
+                self.store(return_address, m.sp, 0);
+                (m.word, m.aligned(parameters + 1))
+            }
+            (arch, _) => {
+                let room =
+                    if arch == Arch::Arm { parameters.cast_signed() * m.word } else { m.aligned(parameters) };
+                self.mov(m.sender_sp, m.sp);
+                self.move_sp(-room);
+                (0, room)
+            }
+        };
+        let last = (parameters - 1).cast_signed();
+        self.store(m.receiver, m.sp, pushed + last * m.word);
+        for index in 0..last {
+            self.load(value, m.sp, room + index * m.word);
+            self.store(value, m.sp, pushed + (last - 1 - index) * m.word);
+        }
+        self.mov(m.esp, m.sp);
+        self.emit(Op::JumpVia(m.method, self.field("Method::_i2i_entry")));
+    }
+
+    fn jump_to_compiled_entry(&mut self) {
+        self.emit(Op::JumpVia(self.m.method, self.field("Method::_from_compiled_entry")));
+    }
+
+    fn load_klass(&mut self) -> Reg {
+        self.load(self.m.scratch[0], self.m.receiver, self.m.word);
+        self.m.scratch[0]
+    }
+
+    /// An unverified entry, which falls into `verified`.
+    pub fn check_inline_cache(&mut self, verified: Routine) {
+        let (m, miss, klass) = (self.m, self.mention(Routine::InlineCacheMiss), self.load_klass());
+        self.demand(verified);
+        let mut expected = m.inline_cache;
+        if matches!(verified, Routine::Adapter(..)) {
+            expected = m.free[2];
+            self.load(expected, m.inline_cache, klass::SELF * m.word);
+            self.load(m.method, m.inline_cache, klass::VTABLE * m.word);
+        }
+        self.branch(klass, Test::NotEqual, Operand::Register(expected), miss);
+    }
+
+    pub fn vtable_stub(&mut self) {
+        let klass = self.load_klass();
+        self.load(self.m.method, klass, klass::VTABLE * self.m.word);
+        self.jump_to_compiled_entry();
+    }
+
+    /// Searches the itable for the interface in the inline cache's register.
+    pub fn itable_stub(&mut self) {
+        let (m, row) = (self.m, self.load_klass());
+        let again = self.program.here();
+        self.load(m.method, row, klass::ITABLE * m.word);
+        self.add(row, row, 2 * m.word);
+        self.branch(m.method, Test::NotEqual, Operand::Register(m.inline_cache), again);
+        self.load(m.method, row, (klass::ITABLE - 1) * m.word);
+        self.jump_to_compiled_entry();
+    }
+
+    /// What a call goes through while its inline cache is being changed.
+    pub fn inline_cache_stub(&mut self, method: usize) {
+        self.constant(self.m.inline_cache, self.addresses.methods[method].klass);
+        self.jump(self.entry_from_compiled(method, Part::Unverified));
+    }
+
+    /// Calls the arraycopy stub.
+    pub fn copy(&mut self, words: u32) {
+        let [from, to, count, _] = self.m.arguments;
+        let array = self.memory.allocate(u64::from(words + 1) * self.m.word as u64);
+        self.constant(from, array + self.m.word as u64);
+        self.constant(to, array);
+        self.constant(count, words.into());
+        let call = self.far_call(Routine::ArrayCopy);
+        self.emit_call(call);
+    }
+
+    /// Its blob gives no frame size. On arm it saves registers and makes no frame record.
+    pub fn array_copy(&mut self) {
+        let (m, [from, to, count, value]) = (self.m, self.m.arguments);
+        let saved = &m.preserved[..2];
+        if m.arch == Arch::Arm {
+            self.push(saved)
+        } else {
+            self.enter()
+        }
+        self.count_down(count, |jvm| {
+            jvm.load(value, from, 0);
+            jvm.store(value, to, 0);
+            jvm.add(from, from, m.word);
+            jvm.add(to, to, m.word);
+        });
+        if m.arch == Arch::Arm {
+            self.pop(saved)
+        } else {
+            self.leave()
+        }
+        self.emit(Op::Return);
+    }
+
+    /// On x86_64 a word lies between its return address and its saved frame pointer.
+    pub fn entry_barrier_stub(&mut self) {
+        let (has_cookie, arguments) = (self.m.arch == Arch::X86_64, &self.m.arguments.to_owned()[..2]);
+        if has_cookie {
+            self.emit(Op::Encoded(PUSH_COOKIE.into()));
+        }
+        self.enter();
+        self.push(arguments);
+        self.call_leaf(Vm::EntryBarrier);
+        self.pop(arguments);
+        self.leave();
+        self.move_sp(if has_cookie { self.m.word } else { 0 });
+        self.emit(Op::Return);
+    }
+
+    /// The bytes of the frame that `save_live_registers` builds.
+    pub fn saved_registers_size(&self) -> i32 {
+        self.m.aligned(SAVED_REGISTERS)
+    }
+
+    /// Builds the frame of `RegisterSaver`, and leaves the registers out.
+    /// `is_lr_saved` says that arm's return address is on the stack already.
+    pub fn save_live_registers(&mut self, is_lr_saved: bool) {
+        match (self.m.arch, is_lr_saved) {
+            (Arch::Arm, true) => self.push(&[self.m.fp]),
+            (Arch::Arm, false) => self.push(&self.frame_record()),
+            _ => self.enter(),
+        }
+        self.frame_size = self.saved_registers_size();
+        self.move_sp(2 * self.m.word - self.frame_size);
+    }
+
+    /// Serves a return poll. The polling frame is gone, so this returns to its caller.
+    pub fn safepoint_blob(&mut self) {
+        self.save_live_registers(false);
+        self.with_anchor(self.m.sp, false, |jvm| _ = jvm.call_runtime(Vm::HandlePoll));
+        self.move_sp(self.frame_size - 2 * self.m.word);
+        self.pop(&self.frame_record());
+        self.emit(Op::Return);
+    }
+}
