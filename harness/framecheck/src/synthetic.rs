@@ -27,6 +27,13 @@ pub struct Job<'a> {
     pub detailed: bool,
 }
 
+impl Job<'_> {
+    /// Why the dialect cannot express the case, with the line at fault.
+    pub fn obstacle(&self) -> Option<String> {
+        self.dialect.obstacle(self.case).map(|error| format!("line {}: {}", error.line, error.message))
+    }
+}
+
 /// One static instruction, as the first unwinder fared there.
 #[derive(Clone, Debug)]
 pub struct Line {
@@ -73,7 +80,7 @@ struct Details {
 /// each stop, to show progress.
 ///
 /// # Errors
-/// Fails if the case cannot be compiled or stepped, or if the witnesses of its
+/// Fails if the case is not applicable or cannot be compiled or stepped, or if the witnesses of its
 /// logical frames disagree.
 pub fn run_case(
     job: Job<'_>,

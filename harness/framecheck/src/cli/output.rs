@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::time::Duration;
 
-use framecheck::{Error, Failure, Outcome, printable};
+use framecheck::{Error, Failure, Job, Outcome, printable, report};
 use framecheck_synth::CaseError;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -71,6 +71,17 @@ pub fn show_again(argument: &str, outcome: &Outcome, failure: &Failure) -> Strin
         "--at",
         &failure.at,
     ])
+}
+
+/// Those of `jobs` whose dialects can express their cases. If there are none, it
+/// lists the reasons and fails.
+pub fn applicable(jobs: Vec<Job<'_>>) -> Result<Vec<Job<'_>>, Error> {
+    let kept: Vec<_> = jobs.iter().copied().filter(|job| job.obstacle().is_none()).collect();
+    if kept.is_empty() {
+        print(report::not_applicable(&jobs))?;
+        return Err(Error::Harness("nothing was judged: no case is applicable".into()));
+    }
+    Ok(kept)
 }
 
 /// The exit status of a run that ended in `outcomes`.

@@ -9,7 +9,7 @@ use framecheck::{CaseFile, CaseRun, Error, Job, Outcome, find_cases, printable, 
 use rayon::prelude::*;
 
 use super::options::{Cells, Grading};
-use super::output::{point_at, print, progress, show_again, status};
+use super::output::{applicable, point_at, print, progress, show_again, status};
 
 #[derive(Args)]
 pub struct Run {
@@ -42,15 +42,21 @@ impl Run {
                 })
             })
             .collect();
+        let (not_applicable, jobs) = (report::not_applicable(&jobs), applicable(jobs)?);
         let runs = self.run_all(&jobs)?;
 
-        for (file, run) in files.iter().zip(&runs).filter(|(_, run)| !run.idle_lines.is_empty()) {
-            let lines: Vec<_> = run.idle_lines.iter().take(8).map(u32::to_string).collect();
-            let more = if run.idle_lines.len() > lines.len() { " and more" } else { "" };
+        for file in &files {
+            let mut own = jobs.iter().zip(&runs).filter(|(job, _)| std::ptr::eq(job.name, &*file.name));
+            let Some((_, run)) = own.find(|(_, run)| run.idle_lines.iter().any(|line| *line > 0)) else {
+                continue;
+            };
+            let lines: Vec<_> =
+                run.idle_lines.iter().filter(|line| **line > 0).take(9).map(u32::to_string).collect();
+            let more = if lines.len() > 8 { " and more" } else { "" };
             eprintln!(
                 "note: {}: some code never ran, from line {}{more}",
                 printable(&file.argument),
-                lines.join(", ")
+                lines[..lines.len().min(8)].join(", ")
             );
         }
         let outcomes: Vec<Outcome> = runs.into_iter().flat_map(|run| run.outcomes).collect();
@@ -62,6 +68,7 @@ impl Run {
             show_again(argument(outcome), outcome, failure)
         }))?;
         cases.iter().flat_map(|case| case.unmet_expects()).for_each(point_at);
+        print(not_applicable)?;
         print(report::summary(&outcomes))?;
         status(&outcomes)
     }

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 use framecheck::unwinder::Registered;
-use framecheck::{CaseFile, CaseRun, Error, Job, find_cases, printable, report, run_case};
+use framecheck::{CaseFile, CaseRun, Error, Job, Outcome, find_cases, printable, report, run_case};
 
 use super::options::{Cells, unwinder_parser};
-use super::output::{point_at, print, progress, show_again, status};
+use super::output::{applicable, point_at, print, progress, show_again, status};
 
 #[derive(Args)]
 pub struct Show {
@@ -34,8 +34,11 @@ impl Show {
             return Err(Error::Input(format!("{} holds several cases; name one", self.case.display())));
         };
         let (case, cells) = (file.parse()?, self.cells.chosen()?);
+        let job = |&(arch, dialect)| Job { name: &file.name, case: &case, arch, dialect, detailed: true };
+        let jobs: Vec<_> = cells.iter().map(job).collect();
+        let (not_applicable, jobs) = (report::not_applicable(&jobs), applicable(jobs)?);
         if let Some(path) = &self.elf {
-            let [(arch, dialect)] = cells[..] else {
+            let [Job { arch, dialect, .. }] = jobs[..] else {
                 return Err(Error::Input(
                     "--elf saves one image; choose it with --arch and --runtime".into(),
                 ));
@@ -45,21 +48,22 @@ impl Show {
                 .map_err(|error| Error::file("write", path, &error))?;
         }
         let mut outcomes = Vec::new();
-        for (arch, dialect) in cells {
+        for job in jobs {
             let bar = progress();
-            let run = run_case(
-                Job { name: &file.name, case: &case, arch, dialect, detailed: true },
-                &mut [(self.unwinder.make)()],
-                &|| bar.inc(1),
-            );
+            let run = run_case(job, &mut [(self.unwinder.make)()], &|| bar.inc(1));
             bar.finish_and_clear();
-            outcomes.extend(self.print(file, run?)?.outcomes);
+            outcomes.extend(self.print(file, run?)?);
         }
+        if let Some(at) = self.at.as_ref().filter(|_| outcomes.is_empty()) {
+            return Err(Error::Input(format!("the case has no function or instruction {}", printable(at))));
+        }
+        print(not_applicable)?;
         case.unmet_expects().iter().for_each(point_at);
         status(&outcomes)
     }
 
-    fn print(&self, file: &CaseFile, mut run: CaseRun) -> Result<CaseRun, Error> {
+    /// Returns the outcomes, unless `--at` names nothing in this dialect's code.
+    fn print(&self, file: &CaseFile, mut run: CaseRun) -> Result<Vec<Outcome>, Error> {
         let mut places = Vec::new();
         if let Some(at) = &self.at {
             let place = |line: &framecheck::Line| format!("{}+{:#x}", line.function, line.offset);
@@ -69,9 +73,7 @@ impl Show {
                 .filter(|line| line.function == *at || place(line) == *at)
                 .cloned()
                 .collect();
-            let first = chosen.first().ok_or_else(|| {
-                Error::Input(format!("the case has no function or instruction {}", printable(at)))
-            })?;
+            let Some(first) = chosen.first() else { return Ok(Vec::new()) };
             run.listing.retain(|line| line.function == first.function);
             places.extend(chosen.iter().map(place));
         }
@@ -89,6 +91,6 @@ impl Show {
             }
         }
         print(report::summary(&run.outcomes))?;
-        Ok(run)
+        Ok(run.outcomes)
     }
 }

@@ -3,8 +3,8 @@
 
 use std::fmt::{self, Display};
 
-use super::widest;
-use crate::Line;
+use super::{counted, widest};
+use crate::{Job, Line, printable};
 
 /// A long list of stacks is cut in the middle, to this many.
 const MOST_STACKS: usize = 120;
@@ -24,6 +24,37 @@ pub fn listing(lines: &[Line]) -> impl Display {
                     format!("  {offset:<+#6x} {text:width$}  {verdict:9} {rule}{scopes}").trim_end()
                 )?;
             }
+        }
+        Ok(())
+    })
+}
+
+/// The cases among `jobs` that their dialects cannot express, with the reasons.
+/// Dialects with the same list share it.
+pub fn not_applicable(jobs: &[Job<'_>]) -> impl Display + use<> {
+    let mut groups: Vec<(Vec<String>, Vec<(String, String)>)> = Vec::new();
+    for cell in jobs.chunk_by(|a, b| a.arch == b.arch && std::ptr::eq(a.dialect, b.dialect)) {
+        let dialect = cell[0].dialect.to_string();
+        if groups.iter().any(|(dialects, _)| dialects.contains(&dialect)) {
+            continue;
+        }
+        let cases: Vec<_> =
+            cell.iter().filter_map(|job| Some((printable(job.name), job.obstacle()?))).collect();
+        match groups.iter_mut().find(|(_, others)| *others == cases) {
+            Some((dialects, _)) => dialects.push(dialect),
+            None => groups.push((vec![dialect], cases)),
+        }
+    }
+    fmt::from_fn(move |f| {
+        for (dialects, cases) in groups.iter().filter(|(_, cases)| !cases.is_empty()) {
+            writeln!(
+                f,
+                "not applicable to {}: {}",
+                dialects.join(", "),
+                counted(cases.len() as u64, "case")
+            )?;
+            let width = widest(cases.iter().map(|(name, _)| name));
+            cases.iter().try_for_each(|(name, reason)| writeln!(f, "  {name:width$}  {reason}"))?;
         }
         Ok(())
     })

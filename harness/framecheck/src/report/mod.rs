@@ -7,7 +7,7 @@ mod summary;
 use serde::Serialize;
 
 pub use self::failures::{failure, failures};
-pub use self::listing::{listing, work_stacks};
+pub use self::listing::{listing, not_applicable, work_stacks};
 pub use self::summary::{modules, summary};
 use crate::Outcome;
 
