@@ -114,16 +114,33 @@ impl Jvm<'_> {
             let call = jvm.far_call(Routine::Native(function));
             jvm.emit_call(call);
         });
-        self.leave();
-        let (pending, throw) = (m.scratch[0], self.program.new_label());
-        self.load(pending, m.thread, m.pending_exception());
-        self.branch(pending, Test::NotEqual, Operand::Number(0), throw);
-        self.or_trap(profile.has(site, Mode::Compiled, Event::Returns), |jvm| jvm.emit(Op::Return));
-        self.bind(throw);
-        self.or_trap(profile.has(site, Mode::Compiled, Event::Throws), |jvm| {
-            jvm.jump(Routine::ForwardException)
-        });
+        let [returns, throws] =
+            [Event::Returns, Event::Throws].map(|event| profile.has(site, Mode::Compiled, event));
+        self.leave_wrapper(returns, throws);
         nmethod.stubs = self.program.here();
         self.nmethods.insert((function, None), nmethod);
+    }
+
+    /// Removes the frame, then returns or throws the pending exception.
+    fn leave_wrapper(&mut self, returns: bool, throws: bool) {
+        let (m, pending) = (self.m, self.m.scratch[0]);
+        if m.arch == Arch::Arm {
+            self.load(pending, m.thread, m.pending_exception());
+            self.mov(m.sp, m.fp);
+            self.emit(Op::Compare(pending, Operand::Number(0)));
+            let pop = |registers: &[Reg]| Op::Pop { registers: registers.into(), bytes: 0, offset: 0 };
+            self.emit(Op::Conditionally(Test::Equal, vec![pop(&[m.fp, ARM_PC])]));
+            return self.or_trap(throws, |jvm| {
+                jvm.emit(Op::Conditionally(Test::NotEqual, vec![pop(&[m.fp]), pop(&[m.exception_pc])]));
+                jvm.jump(Routine::ForwardException);
+            });
+        }
+        let throw = self.program.new_label();
+        self.leave();
+        self.load(pending, m.thread, m.pending_exception());
+        self.branch(pending, Test::NotEqual, Operand::Number(0), throw);
+        self.or_trap(returns, |jvm| jvm.emit(Op::Return));
+        self.bind(throw);
+        self.or_trap(throws, |jvm| jvm.jump(Routine::ForwardException));
     }
 }

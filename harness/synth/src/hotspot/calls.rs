@@ -5,6 +5,7 @@ use framecheck_recording::Arch;
 use super::body::Body;
 use super::interpreter::INVOKE_LENGTH;
 use super::machine::Version;
+use super::masm::ARM_PC;
 use super::memory::Word;
 use super::metadata::klass;
 use super::routine::{Part, Routine};
@@ -19,9 +20,10 @@ const X86_POST_CALL_NOP: [u8; 4] = [0x0f, 0x1f, 0x84, 0x00];
 const AARCH64_POST_CALL_NOP: u32 = 0xf280_001f;
 /// `sub qword [rsp], 5`.
 const X86_BACK_OVER_CALL: [u8; 5] = [0x48, 0x83, 0x2c, 0x24, 5];
-/// `adr x30, .` and `sub lr, pc, #8`: both give their own address.
+/// `adr x30, .`
 const AARCH64_LINK_HERE: u32 = 0x1000_001e;
-const ARM_LINK_HERE: u32 = 0xe24f_e008;
+/// arm's pc reads as this much past the instruction.
+const ARM_PC_AHEAD: i32 = 8;
 
 impl Body<'_, '_> {
     /// Gives `pc` a PcDesc.
@@ -50,6 +52,7 @@ impl Body<'_, '_> {
         });
         if self.happens(statement, Event::Throws) {
             self.is_thrown_to = true;
+            self.jvm.catch_pads.extend((!self.is_optimised()).then_some(self.handler()));
             self.jvm.tabulate(Table::Handlers, Word::Code(back), Word::Code(self.nmethod.exception_handler));
             self.jvm.tabulate(Table::CatchPads, Word::Code(back), Word::Code(self.handler()));
         }
@@ -163,8 +166,16 @@ impl Body<'_, '_> {
         let (m, is_optimised, jvm) = (self.jvm.m, self.is_optimised(), &mut *self.jvm);
         match (m.arch, m.link) {
             (Arch::Aarch64, _) => jvm.encoded(AARCH64_LINK_HERE),
+            (_, Some(link)) if is_optimised => {
+                // C2 keeps the link register, which may be live at a poll.
+                jvm.move_sp(-m.word);
+                jvm.push(&[link]);
+                jvm.add(link, ARM_PC, -ARM_PC_AHEAD - 2 * m.word);
+                jvm.store(link, m.sp, m.word);
+                jvm.pop(&[link]);
+            }
             (_, Some(link)) => {
-                jvm.encoded(ARM_LINK_HERE);
+                jvm.add(link, ARM_PC, -ARM_PC_AHEAD);
                 jvm.push(&[link]);
             }
             _ if is_optimised => {

@@ -80,6 +80,19 @@ impl Jvm<'_> {
         Op::Reserve(self.memory.structs.size(class) as u32)
     }
 
+    /// Where the deoptimisation blob has the offsets of its entries. vmStructs
+    /// lists only the first, and in JDK 8 none.
+    fn deopt_entries(&self) -> u64 {
+        let structs = &self.memory.structs;
+        let listed = structs.field("DeoptimizationBlob::_unpack_offset").and_then(|field| field.offset);
+        listed.unwrap_or(structs.size("CodeBlob"))
+    }
+
+    fn header_size(&self, kind: Kind) -> u64 {
+        let entries = self.deopt_entries() + 4 * Routine::DEOPT_ENTRIES.len() as u64;
+        self.memory.structs.size(kind.class()).max(if kind == Kind::Deoptimization { entries } else { 0 })
+    }
+
     /// Puts the operations in their final order.
     pub fn lay_out(&mut self) -> CodeCache {
         let (version, (natives, heaps, codelets, runs)) = (self.m.version, Default::default());
@@ -138,7 +151,8 @@ impl Jvm<'_> {
         };
         let block = self.place(cache, []);
         let blob = self.place(cache, [self.reserve("HeapBlock")].into_iter().chain(header));
-        let code = self.place(cache, [self.reserve(kind.class()), Op::Align(m.code_alignment)]);
+        let code =
+            self.place(cache, [Op::Reserve(self.header_size(kind) as u32), Op::Align(m.code_alignment)]);
         for group in routines.chunk_by(|a, b| a.codelet().is_some() && a.codelet() == b.codelet()) {
             self.place_routines(cache, group);
         }
@@ -232,7 +246,7 @@ impl Jvm<'_> {
             ("_name", self.memory.string(name)),
             ("_kind", kind as u64),
             ("_size", extent.end - extent.blob),
-            ("_header_size", self.memory.structs.size(kind.class())),
+            ("_header_size", self.header_size(kind)),
             ("_content_offset", extent.code - extent.blob),
             ("_code_offset", extent.code - extent.blob),
             ("_data_offset", extent.data - extent.blob),
@@ -244,6 +258,13 @@ impl Jvm<'_> {
             ("_frame_complete_offset", NONE),
         ];
         self.memory.set("CodeBlob", extent.blob, &fields);
+        if kind == Kind::Deoptimization {
+            for (entry, address) in
+                Routine::DEOPT_ENTRIES.iter().zip((extent.blob + self.deopt_entries()..).step_by(4))
+            {
+                self.memory.put(address, 4, code.address(self.routines[entry].label) - extent.code);
+            }
+        }
         if let Some(Routine::Nmethod(function, osr, _)) = blob.first
             && let Some(nmethod) = self.nmethods.remove(&(function, osr))
         {

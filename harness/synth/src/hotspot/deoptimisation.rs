@@ -187,9 +187,14 @@ impl Jvm<'_> {
     /// Where an exception goes that is thrown to a deopt handler.
     pub fn deoptimise_throwing(&mut self) {
         let m = self.m;
-        self.mention(Routine::Deoptimise);
         self.store_field(m.exception_pc, m.thread, "JavaThread::_exception_pc");
         self.store_field(m.exception, m.thread, "JavaThread::_exception_oop");
+        self.demand(Routine::DeoptimiseThrown);
+    }
+
+    /// It builds the blob's frame first, and gives that its return address later.
+    pub fn deoptimise_thrown(&mut self) {
+        let m = self.m;
         match (m.arch, m.link) {
             (Arch::Arm, Some(link)) => self.load_field(link, m.thread, "JavaThread::_exception_pc"),
             (_, None) => self.push_zero(),
@@ -212,6 +217,7 @@ impl Jvm<'_> {
     }
 
     pub fn unpack(&mut self) {
+        Routine::DEOPT_ENTRIES.into_iter().for_each(|entry| _ = self.mention(entry));
         self.frame_size = self.saved_registers_size();
         self.replace_frame(Vm::FetchUnrollInfo);
     }

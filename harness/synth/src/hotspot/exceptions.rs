@@ -66,62 +66,73 @@ impl Jvm<'_> {
     pub fn remove_activation_entry(&mut self) {
         let m = self.m;
         self.pop_value(m.exception);
-        self.remove_activation(if m.arch == Arch::Aarch64 { self.frame_record()[1] } else { m.exception_pc });
-        match m.link {
-            None => {
-                let saved = [m.exception_pc, m.exception];
-                self.push(&saved);
-                self.mov(m.arguments[1], m.exception_pc);
-                self.call_leaf(Vm::HandlerForReturnAddress);
-                self.mov(m.method, m.free[0]);
-                self.pop(&saved);
-                self.emit(Op::JumpTo(m.method));
-            }
-            Some(_) => self.unwind_exception(),
+        self.remove_activation(m.link.filter(|_| m.arch == Arch::Aarch64).unwrap_or(m.exception_pc));
+        if m.arch == Arch::Aarch64 {
+            return self.unwind_exception();
         }
+        // arm has both in preserved registers.
+        let saved = [m.exception_pc, m.exception];
+        let saved = if m.link.is_none() { &saved[..] } else { &[] };
+        self.push(saved);
+        self.mov(m.arguments[1], m.exception_pc);
+        self.find_handler(m.handler);
+        self.pop(saved);
+        self.emit(Op::JumpTo(m.handler));
+    }
+
+    /// Takes a return address as the second argument.
+    fn find_handler(&mut self, to: Reg) {
+        self.call_leaf(Vm::HandlerForReturnAddress);
+        self.mov(to, self.m.free[0]);
     }
 
     /// C1's way out of a method whose frame is gone.
     pub fn unwind_exception(&mut self) {
-        let (m, key, handler) = (self.m, self.m.arguments[1], self.m.free[1]);
+        let (m, key) = (self.m, self.m.arguments[1]);
         match (m.arch, m.link) {
             (Arch::Aarch64, Some(link)) => {
                 self.push(&[m.exception, link]);
                 self.mov(key, link);
-                self.call_leaf(Vm::HandlerForReturnAddress);
-                self.mov(handler, m.free[0]);
+                self.find_handler(m.handler);
                 self.pop(&[m.exception, link]);
                 self.take_return_address(m.exception_pc);
             }
             (_, Some(link)) => {
-                self.mov(m.exception_pc, link);
+                self.take_return_address(m.exception_pc);
                 self.mov(key, link);
-                self.call_leaf(Vm::HandlerForReturnAddress);
-                self.mov(handler, m.free[0]);
+                self.find_handler(m.handler);
             }
             (_, None) => {
                 self.load(key, m.sp, 0);
-                self.call_leaf(Vm::HandlerForReturnAddress);
-                self.mov(handler, m.free[0]);
+                self.find_handler(m.handler);
                 self.take_return_address(m.exception_pc);
             }
         }
-        self.emit(Op::JumpTo(handler));
+        self.emit(Op::JumpTo(m.handler));
     }
 
-    /// Throws the pending exception to the return address.
+    /// Throws the pending exception to the return address. On arm that comes in the
+    /// exception's own register.
     pub fn forward_exception(&mut self) {
-        let m = self.m;
+        let (m, key, kept) = (self.m, self.m.arguments[1], self.m.preserved[0]);
         self.clear(m.thread, m.pending_exception());
-        let (Arch::Aarch64, Some(link)) = (m.arch, m.link) else { return self.unwind_exception() };
-        let kept = m.preserved[0];
-        self.mov(m.arguments[1], link);
-        self.mov(kept, link);
-        self.call_leaf(Vm::HandlerForReturnAddress);
-        self.mov(link, kept);
-        self.mov(m.exception_pc, kept);
-        self.mov(kept, m.free[0]);
-        self.emit(Op::JumpTo(kept));
+        match (m.arch, m.link) {
+            (Arch::Aarch64, Some(link)) => {
+                self.mov(key, link);
+                self.mov(kept, link);
+                self.call_leaf(Vm::HandlerForReturnAddress);
+                self.mov(link, kept);
+                self.mov(m.exception_pc, kept);
+                self.mov(kept, m.free[0]);
+                self.emit(Op::JumpTo(kept));
+            }
+            (_, Some(_)) => {
+                self.mov(key, m.exception_pc);
+                self.find_handler(m.handler);
+                self.emit(Op::JumpTo(m.handler));
+            }
+            (_, None) => self.unwind_exception(),
+        }
     }
 
     /// Makes the exception pending, and lets the call stub return.
@@ -132,7 +143,7 @@ impl Jvm<'_> {
 
     /// C2's way out of a method whose frame is gone.
     pub fn rethrow_stub(&mut self) {
-        let (m, handler) = (self.m, self.m.free[1]);
+        let (m, handler) = (self.m, self.m.handler);
         self.frame_size = 2 * m.word;
         self.build_frame(self.frame_size, true, false);
         self.load(m.arguments[1], m.sp, m.word);
@@ -146,7 +157,8 @@ impl Jvm<'_> {
     /// C2's exception handler jumps here. The blob makes a frame as if the
     /// throwing call had called it.
     pub fn exception_blob(&mut self) {
-        let (m, handler) = (self.m, self.m.free[1]);
+        // r8 and x8.
+        let (m, handler) = (self.m, if self.m.arch == Arch::Arm { self.m.handler } else { 8 });
         self.frame_size = 2 * m.word;
         // On aarch64 the thrower has left it in the link register.
         if m.arch != Arch::Aarch64 {
@@ -198,7 +210,8 @@ impl Jvm<'_> {
         self.with_anchor(m.sp, true, |jvm| _ = jvm.call_runtime(Vm::HandlerForPc));
         self.store(m.free[0], m.fp, slot);
         if m.link.is_some() {
-            return self.leave_and_return();
+            self.leave();
+            return self.emit(Op::Return);
         }
         self.leave();
         self.pop(&[handler]);

@@ -55,6 +55,8 @@ pub(super) struct Jvm<'a> {
     pub tables: BTreeMap<Table, (u64, Vec<[Word; 2]>)>,
     pub call_stub_return: Label,
     pub return_addresses: Vec<Label>,
+    /// The catch blocks of C1, which a stub makes its return address.
+    pub catch_pads: Vec<Label>,
     /// Where the metadata gives a frame's logical frames: the pc, whether that is
     /// a return address, and whether it is the interpreter's.
     pub carried: Vec<(Label, bool, bool)>,
@@ -80,7 +82,7 @@ impl<'a> Jvm<'a> {
         };
         memory.put_word(addresses.thread + m.polling_word() as u64, Self::DISARMED.into());
         memory.put_word(addresses.thread + m.polling_page() as u64, Word::Number(addresses.polling_page));
-        let (routines, wanted, nmethods, tables, return_addresses, carried) = Default::default();
+        let (routines, wanted, nmethods, tables, return_addresses, catch_pads, carried) = Default::default();
         Self {
             case,
             class,
@@ -94,6 +96,7 @@ impl<'a> Jvm<'a> {
             nmethods,
             tables,
             return_addresses,
+            catch_pads,
             carried,
             is_at_bytecode: false,
             frame_size: 0,
@@ -222,13 +225,14 @@ impl<'a> Jvm<'a> {
             Routine::Adapter(parameters, Adapter::C2i(Part::Unverified)) => {
                 self.check_inline_cache(Routine::Adapter(parameters, Adapter::C2i(Part::Verified)))
             }
-            Routine::InlineCacheMiss => unreachable!("every inline cache hits"),
+            Routine::InlineCacheMiss | Routine::Reexecute => unreachable!("{routine:?} never runs"),
             Routine::VtableStub => self.vtable_stub(),
             Routine::ItableStub => self.itable_stub(),
             Routine::InlineCacheStub(method) => self.inline_cache_stub(method),
             Routine::SafepointBlob => self.safepoint_blob(),
             Routine::Deoptimise => self.deoptimise(),
             Routine::DeoptimiseThrowing => self.deoptimise_throwing(),
+            Routine::DeoptimiseThrown => self.deoptimise_thrown(),
             Routine::Unpack => self.unpack(),
             Routine::UncommonTrapBlob => self.uncommon_trap_blob(),
             Routine::ExceptionBlob => self.exception_blob(),

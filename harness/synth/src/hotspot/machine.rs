@@ -54,6 +54,8 @@ pub(super) struct Machine {
     pub dispatch: [Reg; 2],
     pub exception: Reg,
     pub exception_pc: Reg,
+    /// A stub that has found the handler of an exception jumps through this.
+    pub handler: Reg,
     pub receiver: Reg,
     pub inline_cache: Reg,
     /// The arguments of a C function.
@@ -89,6 +91,7 @@ impl Machine {
             dispatch: [10, 3],
             exception: 0,
             exception_pc: 1,
+            handler: 3,
             receiver: 4,
             inline_cache: 0,
             arguments: [5, 4, 1, 2],
@@ -116,6 +119,7 @@ impl Machine {
             esp: 20,
             dispatch: [21, 8],
             exception_pc: 3,
+            handler: 1,
             receiver: 1,
             inline_cache: 9,
             arguments: [0, 1, 2, 3],
@@ -137,6 +141,7 @@ impl Machine {
             dispatch: [6, 3],
             exception: 4,
             exception_pc: 5,
+            handler: 0,
             receiver: 0,
             inline_cache: 8,
             arguments: [0, 1, 2, 3],

@@ -127,7 +127,11 @@ impl Jvm<'_> {
         let methods = || self.class.methods.iter().zip(&self.addresses.methods);
         Witness {
             safepoints: safepoints.collect(),
-            continuations: continuations.iter().map(|label| code.address(*label)).collect(),
+            continuations: continuations
+                .iter()
+                .chain(&self.catch_pads)
+                .map(|label| code.address(*label))
+                .collect(),
             bytecodes: methods().flat_map(|(method, at)| method.witness(at.method, at.code)).collect(),
             functions: methods().map(|(method, at)| (at.method, method.name)).collect(),
             notes: code.notes,

@@ -15,6 +15,10 @@ use crate::emit::{Assembled, Label};
 const NONE: u64 = u64::MAX;
 const PC_DESC_SIZE: usize = 16;
 const REEXECUTE: u32 = 1;
+/// The list of locals that every scope shares, and its offset: one value, which is
+/// a location, and an invalid one.
+const DEAD_LOCAL: [u32; 3] = [1, 0, 0];
+const LOCALS: u32 = 1;
 /// JDK 25 keeps relocations ahead of the metadata. Only their size matters here.
 const RELOCATIONS: usize = 24;
 
@@ -47,7 +51,10 @@ impl Nmethod {
             [(); 5].map(|()| jvm.program.new_label());
         let mut scopes = Stream::new(jvm.m.version);
         // Offset 0 means no scope.
-        scopes.bytes.extend((tier != Tier::Native).then_some(0xff));
+        if tier != Tier::Native {
+            scopes.bytes.push(0xff);
+            DEAD_LOCAL.into_iter().for_each(|number| scopes.unsigned(number));
+        }
         Self {
             method,
             tier,
@@ -78,8 +85,8 @@ impl Nmethod {
                     self.metadata.push(address);
                     self.metadata.len() - 1
                 });
-                // It has no locals, expressions or monitors.
-                [sender, index as u32 + 1, bci + 1, 0, 0, 0]
+                // It has no expressions or monitors.
+                [sender, index as u32 + 1, bci + 1, LOCALS, 0, 0]
                     .into_iter()
                     .for_each(|it| self.scopes.unsigned(it));
                 offset

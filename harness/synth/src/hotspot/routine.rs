@@ -48,7 +48,10 @@ pub(super) enum Routine {
     InlineCacheStub(usize),
     SafepointBlob,
     Deoptimise,
+    Reexecute,
+    /// The entry for an exception in registers, and for one in the thread.
     DeoptimiseThrowing,
+    DeoptimiseThrown,
     /// The rest of the deoptimisation blob.
     Unpack,
     UncommonTrapBlob,
@@ -90,6 +93,10 @@ impl Kind {
 }
 
 impl Routine {
+    /// The entries of the deoptimisation blob, in the order of its header.
+    pub const DEOPT_ENTRIES: [Self; 4] =
+        [Self::Deoptimise, Self::DeoptimiseThrowing, Self::Reexecute, Self::DeoptimiseThrown];
+
     /// The name and kind of its blob, unless it is native code.
     pub fn blob(self, version: Version) -> Option<(&'static str, Kind)> {
         let renamed = |old, new| version.pick([old, old, new]);
@@ -116,7 +123,11 @@ impl Routine {
             Self::VtableStub | Self::ItableStub => ("vtable chunks", Kind::Vtable),
             Self::InlineCacheStub(_) => ("InlineCacheBuffer", Kind::Buffer),
             Self::SafepointBlob => singleton(Kind::Safepoint),
-            Self::Deoptimise | Self::DeoptimiseThrowing | Self::Unpack => singleton(Kind::Deoptimization),
+            Self::Deoptimise
+            | Self::Reexecute
+            | Self::DeoptimiseThrowing
+            | Self::DeoptimiseThrown
+            | Self::Unpack => singleton(Kind::Deoptimization),
             Self::UncommonTrapBlob => singleton(Kind::UncommonTrap),
             Self::ExceptionBlob => singleton(Kind::Exception),
             Self::RethrowStub => (renamed("_rethrow_Java", "C2 Runtime rethrow_blob"), Kind::RuntimeStub),
