@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 use framecheck_recording::Arch;
-use framecheck_synth::{Built, Case, Dialect, Role};
+use framecheck_synth::{Built, Case, Dialect, Note, Role};
 use framecheck_trace::{Handover, Seen, Stepper, step_image};
 
 use crate::judge::{FunctionNames, Judge, Observed, Oracle, Subject, scope_text};
@@ -98,6 +98,11 @@ pub fn run_case(
         let answer = judge.hear(seen, observed.logical.clone())?.first().filter(|_| job.detailed).cloned();
         ran[observed.index] = true;
         if let Some(answer) = answer {
+            if details.rules.is_empty() {
+                // The listing also names code that never runs.
+                let traps = built.witness.notes.iter().filter(|note| note.role == Role::Trap);
+                traps.for_each(|note| judge.names.note(&seen.stop, note.address));
+            }
             details.rules.entry(observed.index).or_insert_with(|| judge.unwinders[0].explain(&seen.stop));
             details.note(&built, &observed, &answer, &judge.names, &functions);
         }
@@ -176,12 +181,19 @@ impl Details {
 
     fn listing(&mut self, built: &Built, judge: &Judge<'_>, verdicts: &HashMap<u64, Verdict>) -> Vec<Line> {
         let mut function = (String::new(), 0);
-        let lines = built.witness.notes.iter().enumerate().map(|(index, note)| {
+        // A blob's header, with the padding on both sides, is one line.
+        let (notes, mut next) = (&built.witness.notes, 0);
+        let is_filler = |note: &Note| matches!(note.role, Role::Padding | Role::Data) && note.line == 0;
+        let lines = notes.chunk_by(|a, b| is_filler(a) && is_filler(b)).map(|run| {
+            let (index, note, length) = (next, &run[0], run.iter().map(|note| note.length).sum::<u32>());
+            next += run.len();
             function = judge.names.function(note.address).unwrap_or(function.clone());
             let text = match note.role {
                 Role::Trap => "(dead: trap)".into(),
-                Role::Padding => format!("(dead: padding, {} bytes)", note.length),
-                Role::Data => format!("(dead: data, {} bytes)", note.length),
+                Role::Padding if run.iter().all(|it| it.role == Role::Padding) => {
+                    format!("(dead: padding, {length} bytes)")
+                }
+                Role::Padding | Role::Data => format!("(dead: data, {length} bytes)"),
                 _ => judge
                     .disassembly
                     .get(&note.address)

@@ -5,6 +5,7 @@ mod support;
 use std::fs;
 
 use framecheck_recording::Arch;
+use framecheck_synth::DIALECTS;
 use support::{Ran, results, run};
 
 const HEART: &str = "fn main frame=48 {\n    work 2\n    inline helper { call leaf }\n    loop 3 { call leaf }\n}\nfn leaf frame=0 { work 1 }\nexpect in=leaf visit=1 leaf helper main\n";
@@ -18,29 +19,50 @@ fn on_file(command: &str, name: &str, contents: impl AsRef<[u8]>) -> Ran {
 }
 
 #[test]
-fn the_built_in_suite_passes_with_one_result_for_each_case() {
-    let (results, _) = results(0, "run", &[]);
+fn the_built_in_suite_passes_and_each_case_has_a_result_or_a_reason() {
+    let (results, ran) = results(0, "run", &[]);
     let listed = run(["list", "cases"]).exits(0).stdout;
-    assert!(results.len() >= 25);
-    assert!(
-        results
-            .iter()
-            .map(|result| result["case"].as_str())
-            .eq(listed.lines().map(|line| line.split(' ').next()))
-    );
+    for dialect in DIALECTS {
+        let own =
+            results.iter().filter(|it| it["runtime"] == dialect.runtime && it["version"] == dialect.version);
+        let judged: Vec<_> = own.map(|result| result["case"].as_str().unwrap()).collect();
+        let reasons = ran.stdout.lines().skip_while(|line| !line.contains(&dialect.to_string())).skip(1);
+        let reasons = reasons.take_while(|line| line.starts_with(' '));
+        let excused: Vec<_> = reasons.filter_map(|line| line.split_whitespace().next()).collect();
+        let names = listed.lines().filter_map(|line| line.split(' ').next());
+        assert!(judged.len() >= 45 && names.filter(|name| !excused.contains(name)).eq(judged), "{dialect}");
+    }
     for result in &results {
-        assert_eq!(
-            [&result["arch"], &result["runtime"], &result["unwinder"]],
-            [Arch::HOST.name(), "llvm", "core"]
-        );
+        assert_eq!([&result["arch"], &result["unwinder"]], [Arch::HOST.name(), "core"]);
         assert_eq!(result["frames"]["exact"], result["stops"]);
     }
 }
 
 #[test]
+fn a_case_that_is_not_applicable_is_listed_and_never_passes() {
+    for command in ["run", "show"] {
+        let ran = run([command, "calls/tail", "--runtime", "hotspot"]).complains(3, "no case is applicable");
+        assert!(ran.stdout.contains("calls/tail  line 4: HotSpot makes no tail calls"), "{}", ran.stdout);
+        assert!(!ran.stdout.contains("passed"));
+        let others = run([command, "calls/tail"]).exits(0).stdout;
+        assert!(others.contains("not applicable to hotspot@8") && others.matches("passed").count() == 1);
+    }
+}
+
+#[test]
+fn a_place_is_shown_in_the_dialects_that_have_it() {
+    let shown = run(["show", "frames/leaf", "--at", "Case.leaf"]).exits(0).stdout;
+    assert_eq!(shown.matches("Case.leaf:\n").count(), 3, "{shown}");
+    run(["show", "frames/leaf", "--at", "nowhere"]).complains(2, "no function or instruction nowhere");
+}
+
+#[test]
 fn a_failure_fits_one_screen_and_its_command_shows_it_again() {
-    let (results, ran) =
-        results(1, "run", &["frames", "--unwinder", "frame-pointer", "--unwinder", "core", "--jobs", "2"]);
+    let (results, ran) = results(
+        1,
+        "run",
+        &["frames", "--runtime", "llvm", "--unwinder", "frame-pointer", "--unwinder", "core", "--jobs", "2"],
+    );
     assert!(results.iter().all(|result| (result["unwinder"] == "core") == (result["frames"]["wrong"] == 0)));
     assert!(ran.stdout.lines().count() <= 30, "{}", ran.stdout);
     let again = ran.stdout.lines().find_map(|line| line.trim().strip_prefix("again: framecheck ")).unwrap();
@@ -122,7 +144,7 @@ fn control_characters_never_reach_the_terminal() {
 fn a_damaged_section_is_named_with_its_place() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("image");
-    run(["show", "safepoints/locations", "--elf", path.to_str().unwrap()]).exits(0);
+    run(["show", "safepoints/locations", "--runtime", "llvm", "--elf", path.to_str().unwrap()]).exits(0);
     let mut file = fs::read(&path).unwrap();
     let range = {
         use object::{Object, ObjectSection};

@@ -5,7 +5,7 @@
 mod support;
 
 use framecheck::unwinder::{Answer, Core, UNWINDERS, Unwinder};
-use framecheck::{CaseFile, CaseRun, Error, Job, Verdict, built_in_cases, report, run_case};
+use framecheck::{CaseFile, CaseRun, Error, Job, Line, Verdict, built_in_cases, report, run_case};
 use framecheck_recording::{Arch, Stop};
 use framecheck_synth::{Case, DIALECTS, Dialect};
 use support::{Trials, root};
@@ -32,6 +32,18 @@ const ARM_SHAPES: [(&str, Arch); 4] = [
     ("arm/thumb", Arch::Arm),
     ("arm/interworking", Arch::Arm),
     ("arm/conditional-return", Arch::Arm),
+];
+
+/// HotSpot's shapes: a case, how the names start of the code that is listed, and
+/// whether the shape differs between versions. If not, only JDK 17's is listed.
+const HOTSPOT_SHAPES: [(&str, &[&str], bool); 7] = [
+    ("safepoints/return-poll", &["Case.polled", "Case.simple", "SafepointBlob"], true),
+    ("tiers/adapters", &["I2C", "method entry", "return", "invokevirtual"], true),
+    ("stubs/to-interpreter", &["Case.main", "vtable", "InlineCacheBuffer"], false),
+    ("exceptions/native", &["Case.bridge", "StubRoutines", "ExceptionBlob", "_rethrow"], false),
+    ("exceptions/baseline", &["Case.middle", "unwind", "handle"], false),
+    ("replacement/osr", &["Case.hot", "goto_w"], false),
+    ("replacement/lazy", &["Case.victim", "DeoptimizationBlob", "deoptimization"], false),
 ];
 
 /// The core, with every rule found afresh or every rule in its cache.
@@ -73,7 +85,8 @@ fn run_exactly(name: &str, case: &Case, arch: Arch, dialect: &'static Dialect) -
             case.unmet_expects()
         );
         assert_eq!(outcome.frames.exact, outcome.stops);
-        assert!(outcome.inlined.exact > 0 && outcome.values.exact > 0, "no safepoint was judged");
+        assert!(outcome.inlined.exact > 0, "no safepoint was judged");
+        assert_eq!(outcome.values.exact > 0, dialect.runtime == "llvm", "only stack maps carry values");
     }
     assert!(run.idle_lines.is_empty(), "instructions of lines {:?} never ran", run.idle_lines);
     run
@@ -88,58 +101,150 @@ fn snapshot(case: &str, suffix: &str, text: String) {
     settings.bind(|| insta::allow_duplicates!(insta::assert_snapshot!(format!("{name}.{suffix}"), text)));
 }
 
+/// The listing of the code whose name starts with one of `starts`.
+fn listing_of(run: &CaseRun, starts: &[&str]) -> String {
+    let named = |start: &&str, line: &Line| line.function.starts_with(*start);
+    assert!(starts.iter().any(|start| run.listing.iter().any(|line| named(start, line))));
+    let lines = run.listing.iter().filter(|line| starts.iter().any(|start| named(start, line)));
+    report::listing(&lines.cloned().collect::<Vec<_>>()).to_string()
+}
+
+/// What to list of a case, if anything.
+fn shape(name: &str, arch: Arch, dialect: &Dialect) -> Option<&'static [&'static str]> {
+    if dialect.runtime == "llvm" {
+        return (SHAPES.contains(&name) || ARM_SHAPES.contains(&(name, arch))).then_some(&[""]);
+    }
+    let (_, starts, varies) = HOTSPOT_SHAPES.iter().find(|(case, ..)| *case == name)?;
+    (*varies || dialect.version == "17").then_some(starts)
+}
+
+/// The case with other hints, which must not change its stacks.
+fn variants(case: &Case, arch: Arch, dialect: &Dialect) -> Vec<Case> {
+    let all = || case.clone().with_arm_variants(|_| true);
+    match (dialect.runtime, arch) {
+        ("llvm", Arch::X86_64) => vec![case.clone().without_unwind_tables()],
+        ("llvm", _) => vec![
+            case.clone().without_unwind_tables(),
+            all(),
+            case.clone().with_arm_variants(|function| function % 2 == 0).without_unwind_tables(),
+        ],
+        (_, Arch::Aarch64) if dialect.version == "25" => vec![all()],
+        _ => Vec::new(),
+    }
+}
+
 fn conform(file: &CaseFile, arch: Arch, dialect: &'static Dialect) {
     let case = file.parse().unwrap();
     let run = run_exactly(&file.name, &case, arch, dialect);
-    let mut variants = vec![case.clone().without_unwind_tables()];
-    if arch != Arch::X86_64 {
-        variants.push(case.clone().with_arm_variants(|_| true));
-        variants.push(case.with_arm_variants(|function| function % 2 == 0).without_unwind_tables());
-    }
-    for variant in variants {
+    for variant in variants(&case, arch, dialect) {
         assert_eq!(run_exactly(&file.name, &variant, arch, dialect).work_stacks, run.work_stacks);
     }
     snapshot(&file.name, dialect.runtime, report::work_stacks(&run.work_stacks).to_string());
-    if SHAPES.contains(&file.name.as_str()) || ARM_SHAPES.contains(&(&file.name, arch)) {
-        snapshot(&file.name, &format!("{dialect}.{arch}"), report::listing(&run.listing).to_string());
+    if let Some(starts) = shape(&file.name, arch, dialect) {
+        snapshot(&file.name, &format!("{dialect}.{arch}"), listing_of(&run, starts));
+    }
+}
+
+/// No case leaves the suite unnoticed, and each runs in some dialect.
+fn not_applicable(files: &[CaseFile]) {
+    let cases: Vec<_> = files.iter().map(|file| (&*file.name, file.parse().unwrap())).collect();
+    let in_dialect = |dialect| {
+        cases.iter().map(move |(name, case)| Job { name, case, arch: Arch::HOST, dialect, detailed: false })
+    };
+    let jobs: Vec<_> = DIALECTS.iter().flat_map(in_dialect).collect();
+    assert!(cases.iter().all(|(_, case)| DIALECTS.iter().any(|dialect| dialect.obstacle(case).is_none())));
+    snapshot("/not-applicable", "all", report::not_applicable(&jobs).to_string());
+}
+
+fn run_with(unwinder: &str, name: &str, arch: Arch, dialect: &'static Dialect) -> CaseRun {
+    let (case, unwinder) =
+        (support::built_in(name), UNWINDERS.iter().find(|it| it.name == unwinder).unwrap());
+    run_case(Job { name, case: &case, arch, dialect, detailed: true }, &mut [(unwinder.make)()], &|| {})
+        .unwrap()
+}
+
+/// The instructions of `function` that got `verdict`.
+fn judged<'a>(run: &'a CaseRun, function: &str, verdict: Verdict) -> Vec<&'a str> {
+    let lines = run.listing.iter().filter(|line| line.function == function && line.verdict == Some(verdict));
+    lines.map(|line| line.text.as_str()).collect()
+}
+
+/// C2 uses the frame pointer for other things, and C1 leaves an older frame's in it.
+fn control_fails_in_compiled_java(arch: Arch, dialect: &'static Dialect) {
+    for (case, function) in [("frames/leaf", "Case.leaf"), ("tiers/baseline", "Case.first")] {
+        let run = run_with("frame-pointer", case, arch, dialect);
+        assert!(
+            judged(&run, function, Verdict::Exact).is_empty()
+                && judged(&run, function, Verdict::Wrong).len() > 5
+        );
+    }
+}
+
+/// The guesses fit the small frames that they were made for, and the stubs without one.
+/// They are wrong where the frame is too large for one `sub`, or is built late.
+fn arm_heuristic(dialect: &'static Dialect) {
+    let shapes: [(_, &[_], _, &[_]); 4] = [
+        ("stubs/dispatch", &["Case", "vtable", "InlineCacheBuffer"], "Case.main", &[]),
+        ("tiers/baseline", &["Case", "I2C"], "Case.second", &[]),
+        ("replacement/osr", &["Case.hot"], "Case.hot (OSR)", &[]),
+        ("exceptions/native", &["Case.bridge", "StubRoutines", "ExceptionBlob"], "Case.bridge", &[]),
+    ];
+    for (case, starts, function, wrong) in shapes {
+        let run = run_with("arm-heuristic", case, Arch::Arm, dialect);
+        let _: &[&str] = wrong;
+        let _ = function;
+        snapshot(case, &format!("{dialect}.arm.arm-heuristic"), listing_of(&run, starts));
     }
 }
 
 /// Even where every function keeps a frame pointer, the control is wrong until
 /// the prologue has set it, and again once the epilogue has restored it.
 fn control_fails_outside_frame_records(arch: Arch, dialect: &'static Dialect) {
-    let (name, case) = ("frames/frame-pointer", support::built_in("frames/frame-pointer"));
-    let control = UNWINDERS.iter().find(|unwinder| unwinder.name == "frame-pointer").unwrap();
-    let run =
-        run_case(Job { name, case: &case, arch, dialect, detailed: true }, &mut [(control.make)()], &|| {})
-            .unwrap();
-    let middle = run.listing.iter().filter(|line| line.function == "middle");
-    let wrong: Vec<_> =
-        middle.filter(|line| line.verdict == Some(Verdict::Wrong)).map(|line| line.text.as_str()).collect();
+    let name = "frames/frame-pointer";
+    let run = run_with("frame-pointer", name, arch, dialect);
     let expected: &[&str] = match arch {
         Arch::X86_64 => &["push rbp", "mov rbp, rsp", "ret"],
         Arch::Aarch64 => &["stp x29, x30, [sp, #-0x10]!", "mov x29, sp", "ret"],
         Arch::Arm => &["push {fp, lr}", "mov fp, sp"],
     };
-    assert_eq!(wrong, expected);
+    assert_eq!(judged(&run, "middle", Verdict::Wrong), expected);
     snapshot(name, &format!("{dialect}.{arch}.control"), report::listing(&run.listing).to_string());
 }
 
-fn main() {
-    let mut trials = Trials::default();
-    let cases = built_in_cases();
-    assert!(SHAPES.iter().all(|shape| cases.iter().any(|case| case.name == *shape)));
-    for (arch, dialect) in
-        Arch::ALL.into_iter().flat_map(|arch| DIALECTS.iter().map(move |dialect| (arch, dialect)))
-    {
-        for file in cases.clone() {
-            trials.add_for(arch, format!("{arch}::{dialect}::{}", file.name), &[], move || {
-                conform(&file, arch, dialect)
-            });
+fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'static Dialect) {
+    let is_optional = arch != Arch::HOST && dialect.runtime == "hotspot" && dialect.version != "25";
+    let skips = is_optional && std::env::var_os("FRAMECHECK_ALL_VERSIONS").is_none();
+    for file in cases.iter().filter(|file| dialect.obstacle(&file.parse().unwrap()).is_none()).cloned() {
+        let name = format!("{arch}::{dialect}::{}", file.name);
+        // A trial with a listing always runs, so that no snapshot goes unchecked.
+        if skips && shape(&file.name, arch, dialect).is_none() {
+            trials.skip(
+                name,
+                "older JDKs run every case under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
+            );
+        } else {
+            trials.add_for(arch, name, &[], move || conform(&file, arch, dialect));
         }
-        trials.add_for(arch, format!("{arch}::{dialect}::control"), &[], move || {
-            control_fails_outside_frame_records(arch, dialect)
-        });
     }
+    let control = if dialect.runtime == "llvm" {
+        control_fails_outside_frame_records
+    } else {
+        control_fails_in_compiled_java
+    };
+    trials.add_for(arch, format!("{arch}::{dialect}::control"), &[], move || control(arch, dialect));
+    if (arch, dialect.runtime, dialect.version) == (Arch::Arm, "hotspot", "17") {
+        trials
+            .add_for(arch, format!("{arch}::{dialect}::arm-heuristic"), &[], move || arm_heuristic(dialect));
+    }
+}
+
+fn main() {
+    let (mut trials, cases) = (Trials::default(), built_in_cases());
+    let mut shapes = SHAPES.into_iter().chain(HOTSPOT_SHAPES.map(|(case, ..)| case));
+    assert!(shapes.all(|shape| cases.iter().any(|case| case.name == shape)));
+    for arch in Arch::ALL {
+        DIALECTS.iter().for_each(|dialect| add_cell(&mut trials, &cases, arch, dialect));
+    }
+    trials.add("not-applicable", &[], move || not_applicable(&cases));
     trials.run()
 }

@@ -6,14 +6,13 @@ mod support;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use framecheck::built_in_cases;
 use framecheck::unwinder::{Answer, Core, Target, Unwinder};
 use framecheck_core::{Rule, Runtime};
 use framecheck_native::Module;
 use framecheck_recording::{Arch, Frame, Image, Stop};
 use framecheck_synth::{Case, DIALECTS};
 use framecheck_trace::{Error, Seen, Stepper, step_image};
-use support::{built_in, run_on_host};
+use support::{built_in, llvm_cases, run_on_host};
 
 fn image(case: &Case) -> Image {
     DIALECTS[0].build(case, Arch::HOST).unwrap().image
@@ -32,7 +31,7 @@ fn each_stop(image: &Image, mut visit: impl FnMut(&Seen<'_>)) {
 #[test]
 fn the_unwind_tables_alone_are_right_at_every_instruction() {
     let mut rows = 0;
-    for file in built_in_cases() {
+    for file in llvm_cases() {
         let image = image(&file.parse().unwrap());
         let module = Module::parse(&image.process.modules[0].file, 0).unwrap();
         each_stop(&image, |seen| {
@@ -105,7 +104,7 @@ impl Unwinder for Kept {
 #[test]
 fn cached_rules_do_not_outlive_their_code() {
     let core = Arc::default();
-    for file in built_in_cases() {
+    for file in llvm_cases() {
         for case in [file.parse().unwrap(), file.parse().unwrap().without_unwind_tables()] {
             assert!(run_on_host(&case, Kept(Arc::clone(&core))).outcomes[0].passed(), "{}", file.name);
         }

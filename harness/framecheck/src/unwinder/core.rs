@@ -68,6 +68,45 @@ impl Core {
         stop.process.modules.iter().find_map(attach).transpose()
     }
 
+    /// The stack from the frame `top` on, in the memory of `stop`.
+    pub(super) fn unwind_from(&mut self, stop: &Stop<'_>, top: Context) -> Answer {
+        let ((arch, _), memory) = (Self::context(stop), Target(stop.memory));
+        let runtimes = runtimes(&self.llvm, &self.native, self.hotspot.as_ref());
+        let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
+        let (mut frames, mut logical) = (Vec::new(), Logical::default());
+        let end = loop {
+            let (index, frame) = match walk.next_frame() {
+                Ok(Some(_)) if frames.len() == MOST_FRAMES => break End::Stopped("too many frames".into()),
+                Ok(Some(frame)) => (frames.len(), frame),
+                Ok(None) => break End::Outermost,
+                Err(error) => break End::Stopped(error.to_string()),
+            };
+            let context = &frame.context;
+            frames.push(Frame { pc: context.pc.address.0, sp: frame.sp.0 });
+            if let Some(owner) = frame.runtime {
+                // After a failure the scopes are short, and are judged as such.
+                let _ = runtimes[owner].scopes(&memory, frame, &mut |scope| {
+                    // A Java frame's position is given as its line.
+                    let position = match self.hotspot.as_ref().filter(|_| owner == HOTSPOT) {
+                        Some(jvm) => scope
+                            .position
+                            .and_then(|bci| Some(jvm.line(&memory, scope.function, bci).ok()??.into())),
+                        None => scope.position,
+                    };
+                    logical.scopes.push((index, Scope { function: scope.function, position }));
+                });
+            }
+            if let Some(operands) = self.llvm.call_site(context.pc).and_then(|site| site.operands()) {
+                let locations =
+                    operands.deopt.iter().chain(operands.gc_pairs.as_flattened()).chain(operands.gc_allocas);
+                logical.values.extend(
+                    locations.map(|location| (index, location.read(&memory, &context.registers).ok())),
+                );
+            }
+        };
+        Answer { frames, end, logical: Some(logical) }
+    }
+
     /// The adapter's form of a list of record kinds.
     pub fn kinds(record_kinds: &[(u64, RecordKind)]) -> Kinds {
         let convert = |kind| match kind {
@@ -119,41 +158,7 @@ impl Unwinder for Core {
     }
 
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer {
-        let ((arch, top), memory) = (Self::context(stop), Target(stop.memory));
-        let runtimes = runtimes(&self.llvm, &self.native, self.hotspot.as_ref());
-        let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
-        let (mut frames, mut logical) = (Vec::new(), Logical::default());
-        let end = loop {
-            let (index, frame) = match walk.next_frame() {
-                Ok(Some(_)) if frames.len() == MOST_FRAMES => break End::Stopped("too many frames".into()),
-                Ok(Some(frame)) => (frames.len(), frame),
-                Ok(None) => break End::Outermost,
-                Err(error) => break End::Stopped(error.to_string()),
-            };
-            let context = &frame.context;
-            frames.push(Frame { pc: context.pc.address.0, sp: frame.sp.0 });
-            if let Some(owner) = frame.runtime {
-                // After a failure the scopes are short, and are judged as such.
-                let _ = runtimes[owner].scopes(&memory, frame, &mut |scope| {
-                    // A Java frame's position is given as its line.
-                    let position = match self.hotspot.as_ref().filter(|_| owner == HOTSPOT) {
-                        Some(jvm) => scope
-                            .position
-                            .and_then(|bci| Some(jvm.line(&memory, scope.function, bci).ok()??.into())),
-                        None => scope.position,
-                    };
-                    logical.scopes.push((index, Scope { function: scope.function, position }));
-                });
-            }
-            if let Some(operands) = self.llvm.call_site(context.pc).and_then(|site| site.operands()) {
-                let locations =
-                    operands.deopt.iter().chain(operands.gc_pairs.as_flattened()).chain(operands.gc_allocas);
-                logical.values.extend(
-                    locations.map(|location| (index, location.read(&memory, &context.registers).ok())),
-                );
-            }
-        };
-        Answer { frames, end, logical: Some(logical) }
+        self.unwind_from(stop, Self::context(stop).1)
     }
 
     fn explain(&mut self, stop: &Stop<'_>) -> String {

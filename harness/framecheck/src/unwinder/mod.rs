@@ -1,10 +1,12 @@
 //! The unwinders under test.
 
+mod arm_heuristic;
 mod core;
 mod frame_pointer;
 
 use framecheck_recording::{Frame, Stop};
 
+use self::arm_heuristic::ArmHeuristic;
 pub use self::core::{Core, Target};
 use self::frame_pointer::FramePointer;
 use crate::Error;
@@ -98,5 +100,10 @@ pub static UNWINDERS: &[Registered] = &[
         name: FramePointer::NAME,
         summary: "follows the chain of frame pointers; the control, which must fail",
         make: || Box::new(FramePointer),
+    },
+    Registered {
+        name: ArmHeuristic::NAME,
+        summary: "async-profiler's guesses on arm in HotSpot's stubs and incomplete frames",
+        make: || Box::new(ArmHeuristic::default()),
     },
 ];

@@ -4,7 +4,6 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::process::Command;
 
-use framecheck::built_in_cases;
 use framecheck::unwinder::{Core, Scope, Unwinder};
 use framecheck_core::{Address, Pc, Workspace};
 use framecheck_llvm::{CallSites, Kind, Kinds, Loaded, Place, load};
@@ -14,7 +13,7 @@ use framecheck_synth::DIALECTS;
 use framecheck_trace::{Launch, Start, step_program};
 
 use crate::build::{Build, HOST_BUILD, LLC, RUNNABLE, cc};
-use crate::support::{Ran, Trials, run, runner};
+use crate::support::{Ran, Trials, llvm_cases, run, runner};
 
 const READOBJ: &str = "llvm-readobj-19";
 
@@ -128,7 +127,7 @@ fn agrees_on_ours(arch: Arch) {
         .unwrap();
         assert_agreement(&path, true)
     };
-    assert!(built_in_cases().iter().map(compare).sum::<usize>() > 1000);
+    assert!(llvm_cases().iter().map(compare).sum::<usize>() > 1000);
 }
 
 fn agrees_on_llc(arch: Arch) {

@@ -56,11 +56,17 @@ fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
 }
 
 fn agree(other: Stepper) {
-    for file in built_in_cases() {
-        let image = DIALECTS[0].build(&file.parse().unwrap(), Arch::HOST).unwrap().image;
+    // HotSpot's oldest versions add no kind of instruction to the newest.
+    let dialects = [&DIALECTS[0], &DIALECTS[DIALECTS.len() - 1]];
+    for (file, dialect) in built_in_cases().iter().flat_map(|file| dialects.map(|dialect| (file, dialect))) {
+        let case = file.parse().unwrap();
+        if dialect.obstacle(&case).is_some() {
+            continue;
+        }
+        let image = dialect.build(&case, Arch::HOST).unwrap().image;
         let (ours, theirs) = (stops(&image, Stepper::InProcess), stops(&image, other));
         for (number, (ours, theirs)) in ours.iter().zip(&theirs).enumerate() {
-            assert_eq!(ours, theirs, "stop {number} of {}", file.name);
+            assert_eq!(ours, theirs, "stop {number} of {} in {dialect}", file.name);
         }
         assert!(ours.len() == theirs.len() && ours.len() > 10, "{}", file.name);
     }

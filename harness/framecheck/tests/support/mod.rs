@@ -9,7 +9,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use framecheck::unwinder::{Answer, Core, Unwinder};
-use framecheck::{CaseRun, Error, Job, find_cases, run_case};
+use framecheck::{CaseFile, CaseRun, Error, Job, built_in_cases, find_cases, run_case};
 use framecheck_recording::{Arch, Stop};
 use framecheck_synth::{Case, DIALECTS};
 use libtest_mimic::{Arguments, Trial};
@@ -22,6 +22,12 @@ pub fn root() -> PathBuf {
 
 pub fn built_in(name: &str) -> Case {
     find_cases(&[name.into()]).unwrap()[0].parse().unwrap()
+}
+
+/// The built-in cases that the LLVM dialect can express.
+pub fn llvm_cases() -> Vec<CaseFile> {
+    let is_applicable = |file: &CaseFile| DIALECTS[0].obstacle(&file.parse().unwrap()).is_none();
+    built_in_cases().into_iter().filter(is_applicable).collect()
 }
 
 /// Runs a case in the LLVM dialect on the host.

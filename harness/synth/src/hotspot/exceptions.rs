@@ -11,7 +11,7 @@ use super::machine::Slot;
 use super::memory::Word;
 use super::routine::Routine;
 use super::vm::{Table, Vm};
-use crate::emit::Op;
+use crate::emit::{Op, Reg};
 
 impl Jvm<'_> {
     /// Tells the VM where exceptions go in interpreted methods.
