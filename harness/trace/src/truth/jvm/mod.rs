@@ -77,7 +77,7 @@ impl Jvm {
             {
                 truth.enter(stop)
             }
-            (Code::Compiled { .. }, Code::Stub | Code::Rebuilder) => {
+            (Code::Compiled { .. }, Code::Stub | Code::Rebuilder) if by != Kind::Return => {
                 if let Some((stack, _)) = landed.filter(|(_, sp)| here.sp <= *sp) {
                     truth.change(stack);
                 }
