@@ -138,7 +138,10 @@ impl Caller {
             .filter(is_kept)
             .or_else(|| in_slot(self.sp, None))
             .or_else(|| in_register(self.sp))?;
-        let mut layout = Layout::new(abi, caller_sp, place(self.return_address)?);
+        // A slot dies unseen if the stack pointer is loaded with a value above it.
+        let link = abi.link.filter(|link| state.get(*link) == Some(self.return_address));
+        let return_address = link.map(|link| Source::Value(Base::Register(link), 0));
+        let mut layout = Layout::new(abi, caller_sp, return_address.or_else(|| place(self.return_address))?);
         for (reg, value) in RegSet(u32::MAX).iter().zip(self.registers) {
             let source = match value {
                 Some(value) if state.get(reg) == Some(value) => Some(Source::Value(Base::Register(reg), 0)),
