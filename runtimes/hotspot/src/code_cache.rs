@@ -29,8 +29,10 @@ pub enum BlobKind {
     MethodHandleAdapters,
     /// Finds the handler of an exception in a C2 frame.
     Exception,
-    /// Replaces a compiled frame with interpreter frames.
+    /// Replaces an invalidated compiled frame with interpreter frames.
     Deoptimization,
+    /// Does the same for a frame that calls it.
+    UncommonTrap,
     /// Stops compiled code at a safepoint poll.
     Safepoint,
     /// Any other stub that has a blob to itself.
@@ -74,6 +76,9 @@ pub(crate) struct CodeCache {
     code_begin: Locator,
     code_end: Field,
     frame_size: Field,
+    /// Where a `DeoptimizationBlob` has the offsets of its entries. The tables list
+    /// only the first, and JDK 8's none.
+    deopt_entries: u64,
 }
 
 impl CodeCache {
@@ -99,7 +104,21 @@ impl CodeCache {
             code_begin: tables.locator(&["CodeBlob::_code_begin", "CodeBlob::_code_offset"])?,
             code_end: tables.field(&["CodeBlob::_data_offset"])?,
             frame_size: tables.field(&["CodeBlob::_frame_size"])?,
+            deopt_entries: tables
+                .offset(&["DeoptimizationBlob::_unpack_offset"])
+                .or_else(|_| tables.size("CodeBlob"))?,
         })
+    }
+
+    /// The entries of the deoptimization blob: for a return, for an exception in
+    /// registers, for re-execution, and for an exception in the thread.
+    pub fn deopt_entries(&self, memory: &dyn Memory, blob: &Blob) -> Result<[Address; 4], Error> {
+        let entry = |index: u64| {
+            let offset =
+                memory.unsigned(past(blob.address, self.deopt_entries.saturating_add(4 * index))?, 4)?;
+            past(blob.code.start, offset)
+        };
+        Ok([entry(0)?, entry(1)?, entry(2)?, entry(3)?])
     }
 
     /// The heap that holds `address`, and where that starts. A JVM that is still
@@ -166,7 +185,8 @@ impl HotSpot {
             b"I2C/C2I adapters" => BlobKind::Adapters,
             b"MethodHandles adapters" => BlobKind::MethodHandleAdapters,
             b"ExceptionBlob" => BlobKind::Exception,
-            b"DeoptimizationBlob" | b"UncommonTrapBlob" => BlobKind::Deoptimization,
+            b"DeoptimizationBlob" => BlobKind::Deoptimization,
+            b"UncommonTrapBlob" => BlobKind::UncommonTrap,
             b"SafepointBlob" => BlobKind::Safepoint,
             // Only a `BufferBlob` has no frame size at all.
             _ if words == 0 => BlobKind::Stubs,

@@ -62,6 +62,12 @@ impl HotSpot {
         )
     }
 
+    /// The same, with the return address at `offset` in the thread.
+    fn on_behalf_in_thread(&self, offset: u64, pc: Pc) -> Result<Layout, Error> {
+        let offset = offset.try_into().map_err(|_| Error::Metadata(pc.address))?;
+        Ok(self.on_behalf(Source::Memory(Base::Register(self.port.thread), offset)))
+    }
+
     pub(crate) fn convention_in(
         &self,
         memory: &dyn Memory,
@@ -102,14 +108,22 @@ impl HotSpot {
             }
             // The blob for polls at a return is called, and is told apart by how it returns.
             BlobKind::Safepoint => {
-                let offset =
-                    self.threads.saved_exception_pc.try_into().map_err(|_| Error::Metadata(pc.address))?;
-                let polled = self.on_behalf(Source::Memory(Base::Register(port.thread), offset));
+                let polled = self.on_behalf_in_thread(self.threads.saved_exception_pc, pc)?;
                 Convention { arrivals: arrivals(start, false, polled), ..none }
             }
             // No register leads to the caller while the frames are being rebuilt.
-            BlobKind::Deoptimization => {
+            BlobKind::UncommonTrap => {
                 Convention { arrivals: arrivals(start, false, called), usual: Some(Rule::Expression), ..none }
+            }
+            BlobKind::Deoptimization => {
+                let in_thread = self.on_behalf_in_thread(self.threads.exception_pc, pc)?;
+                let entries = self.code_cache.deopt_entries(memory, blob)?.into_iter();
+                let entries = entries.zip([called.clone(), thrown, called, in_thread]);
+                // They all lead to what follows the last.
+                let nearest =
+                    entries.filter(|(entry, _)| *entry <= pc.inside()).max_by_key(|(entry, _)| *entry);
+                let arrivals = nearest.and_then(|(entry, frame)| arrivals(entry, false, frame));
+                Convention { arrivals, usual: Some(Rule::Expression), ..none }
             }
         })
     }

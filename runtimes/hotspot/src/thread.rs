@@ -12,6 +12,7 @@ const LARGEST_FRAME: u64 = 32;
 #[derive(Clone)]
 pub(crate) struct Threads {
     pub saved_exception_pc: u64,
+    pub exception_pc: u64,
     vframe_array: Field,
     caller: u64,
     frame_size: u64,
@@ -21,6 +22,7 @@ impl Threads {
     pub fn new(tables: &Tables) -> Result<Self, AttachError> {
         Ok(Self {
             saved_exception_pc: tables.offset(&["JavaThread::_saved_exception_pc"])?,
+            exception_pc: tables.offset(&["JavaThread::_exception_pc"])?,
             vframe_array: tables.field(&["JavaThread::_vframe_array_head"])?,
             caller: tables.offset(&["vframeArray::_caller"])?,
             frame_size: tables.size("frame")?,
