@@ -112,11 +112,12 @@ pub(crate) fn entry_in(arch: Arch, vector: &[u8]) -> Result<u64, Error> {
 
 const AT_ENTRY: u64 = 9;
 const BLOCK: usize = 1024;
+type Block = Box<[u8; BLOCK]>;
 
 /// Memory at one stop. Each block is fetched once, so small reads are cheap.
 pub(crate) struct Fetched<'a> {
     source: &'a dyn Memory,
-    blocks: RefCell<HashMap<u64, Option<Box<[u8; BLOCK]>>, FixedState>>,
+    blocks: RefCell<HashMap<u64, Option<Block>, FixedState>>,
 }
 
 impl<'a> Fetched<'a> {

@@ -33,7 +33,9 @@ pub struct Arrivals {
     /// nothing earlier leads. The code from `start` on must then hold no data.
     pub repeated: bool,
     /// The frame on arrival. Code that returns to what a call would have left is
-    /// taken to be called instead, as a local subroutine is. Where this counts from the
-    /// stack pointer and the code returns through a frame record, that record is taken.
+    /// taken to be called instead, as a local subroutine is.
     pub frame: Layout,
+    /// The frame on arrival if `frame` counts from the stack pointer, and the code
+    /// returns with another.
+    pub otherwise: Option<Layout>,
 }

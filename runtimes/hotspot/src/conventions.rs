@@ -7,7 +7,7 @@ use crate::port::{RETURN_ADDRESS_SLOT, SENDER_SP_SLOT};
 use crate::{Blob, BlobKind, HotSpot};
 
 fn arrivals(start: Address, repeated: bool, frame: Layout) -> Option<Arrivals> {
-    Some(Arrivals { start: Pc::interrupted(start), repeated, frame })
+    Some(Arrivals { start: Pc::interrupted(start), repeated, frame, otherwise: None })
 }
 
 impl HotSpot {
@@ -99,7 +99,14 @@ impl HotSpot {
             BlobKind::Adapters | BlobKind::NativeWrapper => {
                 Convention { arrivals: arrivals(start, true, called), ..tail_calls }
             }
-            BlobKind::Stub => Convention { arrivals: arrivals(start, false, called), ..none },
+            // One of C1's stubs is jumped to by others, and takes over their frame.
+            BlobKind::Stub => {
+                let otherwise = (blob.frame_size > 0).then(|| self.compiled_frame(blob));
+                Convention {
+                    arrivals: arrivals(start, false, called).map(|called| Arrivals { otherwise, ..called }),
+                    ..none
+                }
+            }
             BlobKind::Stubs => {
                 Convention { throw: port.handler.map(|handler| (handler, thrown)), ..tail_calls }
             }

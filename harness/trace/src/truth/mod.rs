@@ -353,6 +353,12 @@ impl Truth {
             return None;
         }
         match (self.landings.get(&here).cloned(), self.stack.base) {
+            // The trace began in a handler, which may since have changed what it returns to.
+            (None, Base::Older { .. }) if by == Kind::SystemCall => {
+                let origin = self.disown_era();
+                self.restart(origin);
+                None
+            }
             (None, Base::Older { .. }) if self.switched_down_from.is_none() => {
                 self.pop(here.into());
                 None

@@ -14,7 +14,7 @@ impl Analysis<'_> {
     /// The layout at `pc`, from the first of `arrivals` that leads there.
     pub fn follow_arrivals(&mut self, pc: Pc, arrivals: &Arrivals) -> Option<Layout> {
         let start = self.arrival_before(pc, arrivals)?;
-        let frame = self.frame_at(start, &arrivals.frame)?;
+        let frame = self.frame_at(start, arrivals)?;
         self.follow_frame(start, &frame, pc)
     }
 
@@ -37,33 +37,26 @@ impl Analysis<'_> {
         None
     }
 
-    /// The frame at `start`. It is `stated`, unless the code returns as one that was
-    /// called does, or as one that was jumped to with a frame record in place.
-    fn frame_at(&mut self, start: Pc, stated: &Layout) -> Option<Layout> {
+    /// The frame at `start`, of those that it may have, which agrees with the way in
+    /// which the code returns.
+    fn frame_at(&mut self, start: Pc, arrivals: &Arrivals) -> Option<Layout> {
         let (abi, initial) = (self.home.abi, State::initial(self.home.abi));
         self.explore(Quest::Returns, [start].into_iter(), &initial).ok()?;
         let (blocks, loads) = self.workspace.parts();
         let mut returns = blocks.ends().filter(|end| end.role == Role::Return);
         let Some((sp, target)) = returns.find_map(|end| Some((end.state.sp()?, end.state.get(TEMPORARY))))
         else {
-            return Some(stated.clone());
+            return Some(arrivals.frame.clone());
         };
-        let (above, word) = (|reg| sp.minus(Value::initial(reg)), i32::from(abi.word));
-        if above(abi.sp) == Some(abi.pushed_by_call())
+        let first_sp = Value::initial(abi.sp);
+        if sp.minus(first_sp) == Some(abi.pushed_by_call())
             && abi.link.is_none_or(|link| target == Some(Value::initial(link)))
         {
             return Some(abi.entry_layout());
         }
-        let stated_sp = evaluate(&initial, stated.caller_sp, None, loads)?;
-        if stated_sp == sp || stated_sp.minus(Value::initial(abi.sp)).is_none() {
-            return Some(stated.clone());
-        }
-        let saved = |words: i32| Source::Memory(Base::CallerSp, -words * word);
-        let mut record = Layout::new(abi, Source::Value(Base::Register(abi.fp), 2 * word), saved(1));
-        abi.preserved
-            .iter()
-            .for_each(|reg| record.set(reg, if reg == abi.fp { saved(2) } else { Source::Unknown }));
-        (above(abi.fp) == Some(2 * word)).then_some(record)
+        let stated = evaluate(&initial, arrivals.frame.caller_sp, None, loads)?;
+        let agrees = stated == sp || stated.minus(first_sp).is_none();
+        if agrees { Some(arrivals.frame.clone()) } else { arrivals.otherwise.clone() }
     }
 
     fn follow_frame(&mut self, start: Pc, frame: &Layout, pc: Pc) -> Option<Layout> {
