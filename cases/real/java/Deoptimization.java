@@ -14,7 +14,7 @@ public class Deoptimization {
     static volatile long sink;
 
     static void invalidate() {
-        Stepping.await();
+        Stepping.await(Stepping.SLOW);
         wanted = true;
         while (!loaded) {
             Stepping.work();

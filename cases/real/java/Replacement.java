@@ -1,25 +1,31 @@
+import java.util.Arrays;
+
 /**
- * On-stack replacement. The innermost activation gets the loop compiled. The others are
+ * On-stack replacement. The innermost activations get the loop compiled. The others are
  * still interpreted when they reach it, and move to that code one by one.
  */
 public class Replacement {
+    static final int DEPTH = 100, WARM = 10;
+    // Tables, since a branch that has never been taken would invalidate the code.
+    static final int[] ROUNDS = new int[DEPTH];
+    static final long[] LIMITS = new long[DEPTH];
     static volatile long sink;
 
-    static int next(int value) { return value * 31 + 7; }
-
-    static int nest(int depth) {
-        int value = depth == 0 ? 0 : nest(depth - 1);
-        int rounds = depth < 4 ? 50_000_000 : 1100;
-        for (int i = 0; i < rounds; i++) {
-            value += i;
+    static void nest(int depth) {
+        if (depth > 0) {
+            nest(depth - 1);
         }
-        if (depth == 3) {
-            Stepping.await();
+        for (int i = ROUNDS[depth]; i > 0; i--) {
+            sink = i;
         }
-        return next(value);
+        Stepping.await(LIMITS[depth]);
     }
 
     public static void main(String[] arguments) {
-        sink = nest(200);
+        Arrays.fill(ROUNDS, 1100);
+        Arrays.fill(ROUNDS, 0, WARM, 5_000_000);
+        Arrays.fill(LIMITS, -1);
+        LIMITS[WARM] = Stepping.SLOW;
+        nest(DEPTH - 1);
     }
 }

@@ -1,6 +1,16 @@
 /** Lets a workload hold back something that happens only once until it is being stepped. */
 final class Stepping {
+    /** Nanoseconds that a few hundred instructions take only under a tracer. */
+    static final long SLOW = 1_000_000;
+
     static volatile int sink;
+
+    static {
+        // The compiler must see the loop end, or its end would be a deoptimisation.
+        for (int i = 0; i < 20_000; i++) {
+            await(-1);
+        }
+    }
 
     static void work() {
         for (int i = 0; i < 100; i++) {
@@ -8,13 +18,12 @@ final class Stepping {
         }
     }
 
-    /** Returns once a few hundred instructions have taken a millisecond, five times in a row. */
-    static void await() {
+    /** Returns once `work` has taken longer than `limit` five times in a row. */
+    static void await(long limit) {
         for (int slow = 0; slow < 5; ) {
             long start = System.nanoTime();
             work();
-            // Without a branch, which the compiler would take for one that is never taken.
-            slow = (slow + 1) * (int) ((1_000_000 - (System.nanoTime() - start)) >>> 63);
+            slow = (slow + 1) * (int) ((limit - (System.nanoTime() - start)) >>> 63);
         }
     }
 }

@@ -28,6 +28,11 @@ impl Loaded {
         self.code.keys().any(|mapping| mapping.range.contains(&pc))
     }
 
+    /// Whether `pc` is in the kernel's own image.
+    pub fn is_vdso(&self, pc: u64) -> bool {
+        self.code.keys().any(|mapping| mapping.backing == Backing::Vdso && mapping.range.contains(&pc))
+    }
+
     pub fn refresh(&mut self, debugger: &dyn Debugger) -> Result<(), Error> {
         let mut before = std::mem::take(&mut self.code);
         let mut modules: Vec<Module> = Vec::new();

@@ -1,5 +1,6 @@
 //! Steps one thread of a real program.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::ops::ControlFlow;
 use std::process::Command;
@@ -19,6 +20,12 @@ use crate::{Ending, Era, Error, Visit};
 /// The truth follows a program from its entry for this many instructions. If
 /// the trace starts within them, it knows every frame.
 const LEAD_IN: u32 = 30_000;
+
+/// The vDSO reads the clock again if the kernel has updated it meanwhile. At the pace of
+/// judging that can go on for ever, so the rounds after this many are not stops.
+const ROUNDS_IN_VDSO: u32 = 8;
+/// If even this many such instructions do not get past, they are stops again.
+const MOST_HURRIED: u32 = 1_000_000;
 
 /// Where a trace starts.
 #[derive(Clone, Debug)]
@@ -65,6 +72,7 @@ pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, V
         signalled: false,
         pending: None,
         leap: None,
+        vdso_visits: HashMap::new(),
     };
     match &launch.start {
         Start::After(time) => {
@@ -81,7 +89,7 @@ pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, V
         if session.observe(visit)?.is_break() || taken == launch.stops {
             break;
         }
-        ending = session.step()?;
+        ending = session.step_to_stop()?;
         if ending.is_some() {
             break;
         }
@@ -118,6 +126,8 @@ struct Session {
     /// One is to be delivered on the way to the next.
     pending: Option<i32>,
     leap: Option<Leap>,
+    /// How often each instruction has run since the thread entered the vDSO.
+    vdso_visits: HashMap<u64, u32>,
 }
 
 impl Session {
@@ -132,7 +142,26 @@ impl Session {
         self.truth.observe(stop, self.signalled).map(visit)
     }
 
-    /// Goes to the next stop.
+    /// Goes to the next instruction that is to be judged.
+    fn step_to_stop(&mut self) -> Result<Option<Ending>, Error> {
+        for _ in 0..MOST_HURRIED {
+            if let Some(ending) = self.step()? {
+                return Ok(Some(ending));
+            } else if !self.loaded.is_vdso(self.registers.pc) {
+                self.vdso_visits.clear();
+                return Ok(None);
+            }
+            let visits = self.vdso_visits.entry(self.registers.pc).or_default();
+            *visits = visits.saturating_add(1);
+            if *visits <= ROUNDS_IN_VDSO {
+                return Ok(None);
+            }
+            let _ = self.observe(&mut |_| ControlFlow::Continue(()))?;
+        }
+        self.step()
+    }
+
+    /// Runs one instruction.
     fn step(&mut self) -> Result<Option<Ending>, Error> {
         let before = self.frame();
         self.signalled = false;
