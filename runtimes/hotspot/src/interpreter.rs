@@ -22,6 +22,8 @@ pub struct Codelet {
     pub description: Text,
     /// Whether it starts a method, and so builds a frame. All others run in one.
     pub is_method_entry: bool,
+    /// Whether it is the code of a bytecode.
+    pub is_template: bool,
 }
 
 #[derive(Clone)]
@@ -32,6 +34,7 @@ pub(crate) struct Interpreter {
     end: Field,
     size: Field,
     description: Field,
+    bytecode: Field,
     header: u64,
 }
 
@@ -44,6 +47,7 @@ impl Interpreter {
             end: tables.field(&["StubQueue::_queue_end"])?,
             size: tables.field(&["InterpreterCodelet::_size"])?,
             description: tables.field(&["InterpreterCodelet::_description"])?,
+            bytecode: tables.field(&["InterpreterCodelet::_bytecode"])?,
             header: tables.size("InterpreterCodelet")?,
         })
     }
@@ -73,6 +77,7 @@ impl HotSpot {
                     code: Address(start.ok_or(Error::Metadata(address))?)..end,
                     description,
                     is_method_entry: description.read(memory, &mut [0; METHOD_ENTRY.len()])? == METHOD_ENTRY,
+                    is_template: fields.bytecode.number(memory, codelet)? >= 0,
                 });
             }
             codelet = end;

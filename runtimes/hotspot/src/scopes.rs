@@ -150,9 +150,14 @@ impl HotSpot {
         let function = slot(METHOD_SLOT)?;
         let bytecodes = self.methods.bytecodes(memory, Address(function))?;
         // The register is newer, but is put to other uses once the slot has been written.
-        let running = registers.get(port.bcp).ok().filter(|_| frame.context.pc.kind == PcKind::Interrupted);
-        let bcp =
-            running.into_iter().chain([slot(port.bcp_slot)?]).find(|bcp| bytecodes.contains(&Address(*bcp)));
+        // Only what a template calls is sure to preserve it.
+        let (pc, saved) = (frame.context.pc, slot(port.bcp_slot)?);
+        let is_live = |bcp: &u64| {
+            pc.kind == PcKind::Interrupted
+                || (*bcp != saved && self.codelet_at(memory, pc.inside()).is_ok_and(|it| it.is_template))
+        };
+        let running = registers.get(port.bcp).ok().filter(is_live);
+        let bcp = running.into_iter().chain([saved]).find(|bcp| bytecodes.contains(&Address(*bcp)));
         Ok(Some(Scope { function, position: bcp.map(|bcp| (bcp - bytecodes.start.0).cast_signed()) }))
     }
 }

@@ -149,7 +149,7 @@ impl Tables {
         let (size, signed) = match spelled.trim_start_matches("volatile ").trim_start_matches("const ") {
             pointer if pointer.contains('*') => (self.arch.abi().word, false),
             "address" | "size_t" | "intptr_t" => (self.arch.abi().word, false),
-            "int" | "jint" | "int32_t" => (4, true),
+            "int" | "Bytecodes::Code" | "jint" | "int32_t" => (4, true),
             "u4" | "uint" | "uint32_t" | "unsigned int" => (4, false),
             "short" | "int16_t" => (2, true),
             "u2" | "uint16_t" | "unsigned short" => (2, false),
