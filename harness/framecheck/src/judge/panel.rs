@@ -24,6 +24,24 @@ pub(super) struct Moment {
     pub logical: Logical,
 }
 
+impl Moment {
+    /// The same, with the scopes and values of the frames that `after` shares with the
+    /// callers, numbered as `after` has them.
+    fn renumbered_for(&self, after: &Stack) -> Self {
+        let [old, new] = [&self.callers, after].map(|stack| stack.callers().collect::<Vec<_>>());
+        let renumber = |frame: usize| {
+            let number = (frame + new.len()).checked_sub(old.len())?;
+            (old.get(frame.checked_sub(1)?) == new.get(number.checked_sub(1)?)).then_some(number)
+        };
+        let Logical { scopes, values } = &self.logical;
+        let logical = Logical {
+            scopes: scopes.iter().filter_map(|(frame, it)| Some((renumber(*frame)?, *it))).collect(),
+            values: values.iter().filter_map(|(frame, it)| Some((renumber(*frame)?, *it))).collect(),
+        };
+        Self { callers: self.callers.clone(), after: self.after.clone(), logical, ..*self }
+    }
+}
+
 /// What a verdict is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Aspect {
@@ -57,7 +75,11 @@ pub(super) struct Panel {
 impl Panel {
     pub fn judge(&mut self, moment: &Rc<Moment>, answer: Answer) {
         let mut finding = compare(moment.top, &moment.callers, &answer);
-        if let Some(after) = &moment.after {
+        let mut moment = moment.clone();
+        if let Some(after) = &moment.after.clone() {
+            if !matches!(finding, Finding::Settled(Verdict::Exact)) {
+                moment = Rc::new(moment.renumbered_for(after));
+            }
             finding = finding.or(compare(moment.top, after, &answer));
         }
         if moment.is_damaged && !matches!(answer.end, End::Crashed(_)) {
