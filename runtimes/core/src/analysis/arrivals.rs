@@ -126,11 +126,15 @@ impl Caller {
         let place = |value| in_slot(value, Some(self.sp)).or_else(|| in_register(value));
 
         // Only what a callee preserves can be read at a return address.
-        let is_kept = |source: &Source| matches!(source, Source::Value(Base::Register(reg), _) if [abi.fp, abi.sp].contains(reg));
-        let caller_sp = in_register(self.sp)
-            .filter(is_kept)
-            .or_else(|| in_slot(self.sp, None))
-            .or_else(|| in_register(self.sp))?;
+        // A slot that any other register leads to may be in a frame that is gone.
+        let is_kept = |source: &Source| match source {
+            Source::Value(Base::Register(reg), _) | Source::Memory(Base::Register(reg), _) => {
+                [abi.fp, abi.sp].contains(reg)
+            }
+            _ => false,
+        };
+        let places = [in_register(self.sp), in_slot(self.sp, None)].into_iter().flatten();
+        let caller_sp = places.clone().find(is_kept).or(places.clone().next())?;
         // A slot dies unseen if the stack pointer is loaded with a value above it.
         let link = abi.link.filter(|link| state.get(*link) == Some(self.return_address));
         let return_address = link.map(|link| Source::Value(Base::Register(link), 0));

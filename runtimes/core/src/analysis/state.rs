@@ -145,16 +145,17 @@ impl State {
         }
     }
 
-    /// The return address, if it is saved at `address` and nowhere in the link register.
+    /// The return address, if it is saved at `address`.
     fn return_address_at(&self, address: Value) -> Option<Value> {
         self.watched.filter(|watched| {
             self.slots_holding(*watched).find(|slot| self.way(*slot).is_some()) == Some(address)
-                && self.abi.link.is_none_or(|link| self.get(link) != Some(*watched))
         })
     }
 
     fn store(&mut self, address: Option<Value>, size: u16, mut value: Option<Value>) {
         let Some((address, way)) = address.and_then(|address| Some((address, self.way(address)?))) else {
+            // A runtime may have kept a caller's value off the stack.
+            self.slots.retain(|(slot, _)| Some(*slot) != address);
             return;
         };
         if let Some(replaced) = self.return_address_at(address).filter(|old| value != Some(*old)) {
