@@ -1,7 +1,9 @@
 //! How each kind of blob is entered and left. The core's analysis does the rest, so
 //! no instruction is matched here and no stub is known by name.
 
-use framecheck_core::{Abi, Address, Arrivals, Base, Convention, Error, Layout, Memory, Pc, Rule, Source};
+use framecheck_core::{
+    Abi, Address, Arch, Arrivals, Base, Convention, Error, Layout, Memory, Pc, Rule, Source,
+};
 
 use crate::port::{RETURN_ADDRESS_SLOT, SENDER_SP_SLOT};
 use crate::{Blob, BlobKind, HotSpot};
@@ -62,7 +64,19 @@ impl HotSpot {
         )
     }
 
-    /// The same, with the return address at `offset` in the thread.
+    /// A deopt handler makes it look as if it had been a call. arm's pushes the return
+    /// address as x86_64's does, since the link register may be live.
+    fn after_deopt_handler(&self) -> Layout {
+        let abi = self.port.java;
+        let mut layout = abi.arch.abi().entry_layout();
+        if abi.arch == Arch::Arm {
+            layout.caller_sp = Source::Value(Base::Register(abi.sp), self.port.words(1));
+            layout.return_address = Source::Memory(Base::Register(abi.sp), 0);
+        }
+        layout
+    }
+
+    /// As [`Self::on_behalf`], with the return address at `offset` in the thread.
     fn on_behalf_in_thread(&self, offset: u64, pc: Pc) -> Result<Layout, Error> {
         let offset = offset.try_into().map_err(|_| Error::Metadata(pc.address))?;
         Ok(self.on_behalf(Source::Memory(Base::Register(self.port.thread), offset)))
@@ -125,7 +139,7 @@ impl HotSpot {
             BlobKind::Deoptimization => {
                 let in_thread = self.on_behalf_in_thread(self.threads.exception_pc, pc)?;
                 let entries = self.code_cache.deopt_entries(memory, blob)?.into_iter();
-                let entries = entries.zip([called.clone(), thrown, called, in_thread]);
+                let entries = entries.zip([self.after_deopt_handler(), thrown, called, in_thread]);
                 // They all lead to what follows the last.
                 let nearest =
                     entries.filter(|(entry, _)| *entry <= pc.inside()).max_by_key(|(entry, _)| *entry);
