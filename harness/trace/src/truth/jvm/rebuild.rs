@@ -56,7 +56,9 @@ impl Jvm {
                 self.rebuild = Rebuild::Idle
             }
             Rebuild::Filling(skeletons) => {
-                for Skeleton { frame, pc_slot, sp_slot } in skeletons {
+                for Skeleton { frame, pc_slot, sp_slot } in
+                    skeletons.iter_mut().filter(|it| it.pc_slot >= here.sp)
+                {
                     let pc = read(*pc_slot).map_or(frame.pc, |pc| arch.strip(pc));
                     let now = Frame { pc, sp: sp_slot.and_then(read).unwrap_or(frame.sp) };
                     if now != *frame {
