@@ -139,7 +139,9 @@ fn conform(file: &CaseFile, arch: Arch, dialect: &'static Dialect) {
     for variant in variants(&case, arch, dialect) {
         assert_eq!(run_exactly(&file.name, &variant, arch, dialect).work_stacks, run.work_stacks);
     }
-    snapshot(&file.name, dialect.runtime, report::work_stacks(&run.work_stacks).to_string());
+    // The blob that holds HotSpot's call stub has had several names.
+    let stacks = report::work_stacks(&run.work_stacks).to_string();
+    snapshot(&file.name, dialect.runtime, stacks.replace(" (1)", "").replace(" (initialstubs)", ""));
     if let Some(starts) = shape(&file.name, arch, dialect) {
         snapshot(&file.name, &format!("{dialect}.{arch}"), listing_of(&run, starts));
     }
@@ -180,19 +182,18 @@ fn control_fails_in_compiled_java(arch: Arch, dialect: &'static Dialect) {
     }
 }
 
-/// The guesses fit the small frames that they were made for, and the stubs without one.
-/// They are wrong where the frame is too large for one `sub`, or is built late.
+/// The guesses fit small frames, and stubs that have none. They are wrong where a frame
+/// pointer is set, where the size of a frame needs a rotated constant, and where an
+/// exception's return address is not in the link register.
 fn arm_heuristic(dialect: &'static Dialect) {
-    let shapes: [(_, &[_], _, &[_]); 4] = [
+    let shapes: [(_, &[_], _, &[_]); 3] = [
         ("stubs/dispatch", &["Case", "vtable", "InlineCacheBuffer"], "Case.main", &[]),
-        ("tiers/baseline", &["Case", "I2C"], "Case.second", &[]),
-        ("replacement/osr", &["Case.hot"], "Case.hot (OSR)", &[]),
-        ("exceptions/native", &["Case.bridge", "StubRoutines", "ExceptionBlob"], "Case.bridge", &[]),
+        ("tiers/baseline", &["Case", "I2C"], "Case.second", &["mov fp, sp", "sub sp, sp, #0x260"]),
+        ("exceptions/native", &["Case.bridge", "ExceptionBlob"], "ExceptionBlob", &["mov lr, r5"]),
     ];
     for (case, starts, function, wrong) in shapes {
         let run = run_with("arm-heuristic", case, Arch::Arm, dialect);
-        let _: &[&str] = wrong;
-        let _ = function;
+        assert_eq!(judged(&run, function, Verdict::Wrong), wrong);
         snapshot(case, &format!("{dialect}.arm.arm-heuristic"), listing_of(&run, starts));
     }
 }

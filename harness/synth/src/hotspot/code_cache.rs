@@ -262,7 +262,9 @@ impl Jvm<'_> {
             for (entry, address) in
                 Routine::DEOPT_ENTRIES.iter().zip((extent.blob + self.deopt_entries()..).step_by(4))
             {
-                self.memory.put(address, 4, code.address(self.routines[entry].label) - extent.code);
+                let generated =
+                    self.routines.get(entry).unwrap_or(&self.routines[&Routine::UnusedDeoptEntry]);
+                self.memory.put(address, 4, code.address(generated.label) - extent.code);
             }
         }
         if let Some(Routine::Nmethod(function, osr, _)) = blob.first

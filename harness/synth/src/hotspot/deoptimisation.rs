@@ -217,7 +217,8 @@ impl Jvm<'_> {
     }
 
     pub fn unpack(&mut self) {
-        Routine::DEOPT_ENTRIES.into_iter().for_each(|entry| _ = self.mention(entry));
+        self.mention(Routine::Deoptimise);
+        self.mention(Routine::UnusedDeoptEntry);
         self.frame_size = self.saved_registers_size();
         self.replace_frame(Vm::FetchUnrollInfo);
     }

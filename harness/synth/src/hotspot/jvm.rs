@@ -225,7 +225,7 @@ impl<'a> Jvm<'a> {
             Routine::Adapter(parameters, Adapter::C2i(Part::Unverified)) => {
                 self.check_inline_cache(Routine::Adapter(parameters, Adapter::C2i(Part::Verified)))
             }
-            Routine::InlineCacheMiss | Routine::Reexecute => unreachable!("{routine:?} never runs"),
+            Routine::InlineCacheMiss | Routine::UnusedDeoptEntry => unreachable!("{routine:?} never runs"),
             Routine::VtableStub => self.vtable_stub(),
             Routine::ItableStub => self.itable_stub(),
             Routine::InlineCacheStub(method) => self.inline_cache_stub(method),

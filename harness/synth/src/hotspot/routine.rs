@@ -48,12 +48,13 @@ pub(super) enum Routine {
     InlineCacheStub(usize),
     SafepointBlob,
     Deoptimise,
-    Reexecute,
     /// The entry for an exception in registers, and for one in the thread.
     DeoptimiseThrowing,
     DeoptimiseThrown,
     /// The rest of the deoptimisation blob.
     Unpack,
+    /// Stands for its entries that the case does not use.
+    UnusedDeoptEntry,
     UncommonTrapBlob,
     ExceptionBlob,
     RethrowStub,
@@ -95,7 +96,7 @@ impl Kind {
 impl Routine {
     /// The entries of the deoptimisation blob, in the order of its header.
     pub const DEOPT_ENTRIES: [Self; 4] =
-        [Self::Deoptimise, Self::DeoptimiseThrowing, Self::Reexecute, Self::DeoptimiseThrown];
+        [Self::Deoptimise, Self::DeoptimiseThrowing, Self::UnusedDeoptEntry, Self::DeoptimiseThrown];
 
     /// The name and kind of its blob, unless it is native code.
     pub fn blob(self, version: Version) -> Option<(&'static str, Kind)> {
@@ -124,13 +125,13 @@ impl Routine {
             Self::InlineCacheStub(_) => ("InlineCacheBuffer", Kind::Buffer),
             Self::SafepointBlob => singleton(Kind::Safepoint),
             Self::Deoptimise
-            | Self::Reexecute
+            | Self::UnusedDeoptEntry
             | Self::DeoptimiseThrowing
             | Self::DeoptimiseThrown
             | Self::Unpack => singleton(Kind::Deoptimization),
             Self::UncommonTrapBlob => singleton(Kind::UncommonTrap),
             Self::ExceptionBlob => singleton(Kind::Exception),
-            Self::RethrowStub => (renamed("_rethrow_Java", "C2 Runtime rethrow_blob"), Kind::RuntimeStub),
+            Self::RethrowStub => (renamed("_rethrow_Java", "C2 Runtime rethrow"), Kind::RuntimeStub),
             Self::UnwindException => (
                 renamed("unwind_exception Runtime1 stub", "C1 Runtime unwind_exception_blob"),
                 Kind::RuntimeStub,
