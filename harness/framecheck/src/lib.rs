@@ -2,7 +2,7 @@
 //!
 //! [`run_case`] compiles a case, steps it and grades unwinders on each stop.
 //! [`run_program`] does the same for a real program. The `framecheck` command
-//! is a thin layer over the two.
+//! is a thin layer over the two, and over [`stacks_of`], which walks a live process.
 
 #![forbid(unsafe_code)]
 
@@ -11,6 +11,7 @@ mod judge;
 mod live;
 mod names;
 pub mod report;
+mod stacks;
 mod suite;
 mod synthetic;
 pub mod unwinder;
@@ -19,5 +20,6 @@ pub use error::Error;
 pub use judge::{Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
 pub use live::run_program;
 pub use names::printable;
+pub use stacks::{ProcessStacks, SourceFrame, StackFrame, ThreadStack, stacks_of};
 pub use suite::{CaseFile, built_in_cases, find_cases};
 pub use synthetic::{CaseRun, Job, Line, run_case};

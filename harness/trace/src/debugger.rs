@@ -78,6 +78,8 @@ pub(crate) struct Mapping {
     pub executable: bool,
     pub writable: bool,
     pub backing: Backing,
+    /// Where to read its file, if not at its path.
+    pub source: Option<PathBuf>,
 }
 
 /// A process of ours with one current thread, which is stopped. Dropping it

@@ -4,6 +4,8 @@
 //! [`step_image`] runs generated code and [`step_program`] a real program.
 //! Both hand each stop to a visitor, beside the truth. The truth reads no
 //! unwind metadata and shares no code with any unwinder.
+//!
+//! [`Attached`] gives one stop in each thread of a process that is already running.
 
 mod debugger;
 mod decode;
@@ -25,4 +27,5 @@ pub use error::Error;
 pub use image::{Stepper, step_image};
 pub use in_process::{Sample, Walker, sample_image};
 pub use program::{Launch, Start, step_program};
+pub use ptrace::{Attached, Thread};
 pub use truth::{Base, Confirmed, Era, Event, Handover, Seen, Stack, Visit};

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::fs;
 use std::sync::Arc;
 
-use framecheck_recording::{Module, Process};
+use framecheck_recording::{Memory, Module, Process};
 use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
 
-use crate::Error;
-use crate::debugger::{Backing, Debugger, Mapping};
+use crate::debugger::{Backing, Mapping};
 use crate::host::link_base;
 
 pub(crate) struct Loaded {
@@ -33,13 +32,13 @@ impl Loaded {
         self.code.keys().any(|mapping| mapping.backing == Backing::Vdso && mapping.range.contains(&pc))
     }
 
-    pub fn refresh(&mut self, debugger: &dyn Debugger) -> Result<(), Error> {
+    pub fn refresh(&mut self, mappings: Vec<Mapping>, memory: &dyn Memory) {
         let mut before = std::mem::take(&mut self.code);
         let mut modules: Vec<Module> = Vec::new();
         let mut changed = false;
-        for mapping in debugger.mappings()?.into_iter().filter(|mapping| mapping.executable) {
+        for mapping in mappings.into_iter().filter(|mapping| mapping.executable) {
             let module = before.remove(&mapping).unwrap_or_else(|| {
-                let module = module_in(&mapping, debugger);
+                let module = module_in(&mapping, memory);
                 changed |= module.is_some();
                 module
             });
@@ -53,7 +52,6 @@ impl Loaded {
         if changed || before.values().any(Option::is_some) {
             self.process = Arc::new(Process { modules, ..Process::clone(&self.process) });
         }
-        Ok(())
     }
 
     /// The addresses of the functions called `name`. The file that holds `entry`
@@ -84,15 +82,16 @@ fn functions_in(module: &Module, name: &str) -> Vec<u64> {
 }
 
 /// The ELF file in `mapping`. Anything else is code without metadata.
-fn module_in(mapping: &Mapping, debugger: &dyn Debugger) -> Option<Module> {
+fn module_in(mapping: &Mapping, memory: &dyn Memory) -> Option<Module> {
     let length = mapping.range.end.checked_sub(mapping.range.start)?;
     let (name, bytes) = match &mapping.backing {
-        Backing::File { path, .. } | Backing::FileStart { path, .. } if path.is_file() => {
-            (path.file_name()?.to_string_lossy().into_owned(), fs::read(path).ok()?)
+        Backing::File { path, .. } | Backing::FileStart { path, .. } => {
+            let source = Some(mapping.source.as_ref().unwrap_or(path)).filter(|source| source.is_file())?;
+            (path.file_name()?.to_string_lossy().into_owned(), fs::read(source).ok()?)
         }
         Backing::Vdso => {
             let mut bytes = vec![0; length as usize];
-            debugger.read(mapping.range.start, &mut bytes)?;
+            memory.read(mapping.range.start, &mut bytes)?;
             ("[vdso]".to_owned(), bytes)
         }
         _ => return None,

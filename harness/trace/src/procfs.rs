@@ -2,10 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 use procfs_core::FromRead;
-use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps, Stat, Status};
+use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps, Stat, StatFlags, Status};
 
 use crate::debugger::{Backing, Mapping};
 
@@ -25,8 +27,48 @@ pub(crate) fn mappings(task: Pid) -> io::Result<Vec<Mapping>> {
             MMapPath::Vdso => Backing::Vdso,
             _ => Backing::Anonymous,
         },
+        source: None,
     });
     Ok(maps.collect())
+}
+
+/// `mappings`, each with a way to its file that works from outside the task's container.
+/// Only a privileged caller can reach one that has been deleted, other than the program.
+pub(crate) fn with_sources(task: Pid, mut mappings: Vec<Mapping>) -> Vec<Mapping> {
+    for mapping in mappings.iter_mut().filter(|mapping| mapping.executable) {
+        let Backing::File { path, inode, .. } = &mapping.backing else { continue };
+        let mapped = PathBuf::from(format!(
+            "/proc/{task}/map_files/{:x}-{:x}",
+            mapping.range.start, mapping.range.end
+        ));
+        let named = Path::new(&format!("/proc/{task}/root")).join(path.strip_prefix("/").unwrap_or(path));
+        let program = PathBuf::from(format!("/proc/{task}/exe"));
+        let program = program.metadata().is_ok_and(|file| file.ino() == *inode).then_some(program);
+        mapping.source = [mapped, named].into_iter().chain(program).find(|source| source.is_file());
+    }
+    mappings
+}
+
+pub(crate) fn status(task: Pid) -> io::Result<Status> {
+    parse(task, "status")
+}
+
+pub(crate) fn name(task: Pid) -> String {
+    parse::<Stat>(task, "stat").map(|stat| stat.comm).unwrap_or_default()
+}
+
+/// Whether `task` exists and has not begun to exit.
+pub(crate) fn is_live(task: Pid) -> bool {
+    parse::<Stat>(task, "stat").is_ok_and(|stat| stat.flags & StatFlags::PF_EXITING.bits() == 0)
+}
+
+/// The live threads of `process`, in the order of their ids.
+pub(crate) fn live_tasks(process: Pid) -> Vec<Pid> {
+    let entries = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    let ids = entries.filter_map(|entry| Some(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)));
+    let mut tasks: Vec<_> = ids.filter(|task| is_live(*task)).collect();
+    tasks.sort_unstable();
+    tasks
 }
 
 pub(crate) fn memory(task: Pid) -> io::Result<File> {
@@ -40,7 +82,7 @@ pub(crate) fn cpu_time(task: Pid) -> u64 {
 
 /// The first stack pointer of a process, if `task` is its first thread.
 pub(crate) fn leader_origin(task: Pid) -> Option<u64> {
-    let is_leader = parse::<Status>(task, "status").ok()?.tgid == task.as_raw();
+    let is_leader = status(task).ok()?.tgid == task.as_raw();
     is_leader.then_some(parse::<Stat>(task, "stat").ok()?.startstack)
 }
 

@@ -180,16 +180,21 @@ impl Session {
         }
         // Another thread may have loaded the code that this one runs now.
         if self.truth.next_kind() == Kind::SystemCall || !self.loaded.covers(self.registers.pc) {
-            self.loaded.refresh(&*self.debugger)?;
+            self.refresh()?;
         }
         Ok(None)
+    }
+
+    fn refresh(&mut self) -> Result<(), Error> {
+        self.loaded.refresh(self.debugger.mappings()?, &*self.debugger);
+        Ok(())
     }
 
     /// Takes up a thread that has run unseen.
     fn resynchronise(&mut self) -> Result<(), Error> {
         self.registers = self.debugger.registers()?;
         (self.signalled, self.pending) = (false, None);
-        self.loaded.refresh(&*self.debugger)?;
+        self.refresh()?;
         let sp = self.frame().sp;
         let stack = self.debugger.mappings()?.into_iter().find(|mapping| mapping.range.contains(&sp));
         let on_stack = |origin: &u64| stack.is_some_and(|stack| (sp..=stack.range.end).contains(origin));
@@ -205,7 +210,7 @@ impl Session {
             self.debugger.run_to(&[entry])?.map_or(Ok(()), |ending| Err(early(ending)))?;
             self.registers = self.debugger.registers()?;
         }
-        self.loaded.refresh(&*self.debugger)?;
+        self.refresh()?;
         let targets = self.loaded.functions(name.unwrap_or("main"), entry);
         if targets.is_empty() {
             return name.map_or(Ok(()), |name| Err(Error::NoSymbol(name.into())));

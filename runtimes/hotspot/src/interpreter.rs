@@ -8,7 +8,7 @@ use crate::field::{Field, past};
 use crate::tables::{AttachError, Tables};
 use crate::{HotSpot, Text};
 
-/// How the description of each method entry starts.
+/// What the description of each method entry has, at or near its start.
 const METHOD_ENTRY: &[u8] = b"method entry point";
 /// There is one for each bytecode, and a few dozen more.
 const MOST_CODELETS: u32 = 4096;
@@ -76,7 +76,10 @@ impl HotSpot {
                 return Ok(Codelet {
                     code: Address(start.ok_or(Error::Metadata(address))?)..end,
                     description,
-                    is_method_entry: description.read(memory, &mut [0; METHOD_ENTRY.len()])? == METHOD_ENTRY,
+                    is_method_entry: description
+                        .read(memory, &mut [0; 32])?
+                        .windows(METHOD_ENTRY.len())
+                        .any(|part| part == METHOD_ENTRY),
                     is_template: fields.bytecode.number(memory, codelet)? >= 0,
                 });
             }

@@ -48,6 +48,8 @@ pub struct Method {
     pub name: Text,
     /// Its descriptor, as in `(I)C`.
     pub signature: Text,
+    /// Its source file, if the class file names one.
+    pub file: Option<Text>,
 }
 
 #[derive(Clone)]
@@ -62,6 +64,8 @@ pub(crate) struct Methods {
     signature_index: Field,
     pool_size: u64,
     pool_holder: Field,
+    /// In the constant pool from JDK 15, and before that in the class.
+    file_index: [Option<Field>; 2],
     class_name: Field,
     symbol_length: Field,
     symbol_body: u64,
@@ -83,6 +87,8 @@ impl Methods {
             signature_index: tables.field(&["ConstMethod::_signature_index"])?,
             pool_size: tables.size("ConstantPool")?,
             pool_holder: tables.field(&["ConstantPool::_pool_holder"])?,
+            file_index: ["ConstantPool::_source_file_name_index", "InstanceKlass::_source_file_name_index"]
+                .map(|name| tables.field(&[name]).ok()),
             class_name: tables.field(&["Klass::_name"])?,
             symbol_length: tables.field(&["Symbol::_length"])?,
             symbol_body: tables.offset(&["Symbol::_body"])?,
@@ -113,18 +119,24 @@ impl HotSpot {
         let (methods, abi) = (&self.methods, self.port.java);
         let constant = methods.const_method.pointer(memory, Address(function))?;
         let pool = methods.constants.pointer(memory, constant)?;
-        let entry = |index: Field| {
-            let offset = index.count(memory, constant)?.saturating_mul(abi.word.into());
+        let entry = |index: u64| {
+            let offset = index.saturating_mul(abi.word.into());
             methods.symbol(
                 memory,
                 Address(memory.word(abi.arch, past(past(pool, methods.pool_size)?, offset)?)?),
             )
         };
-        let class = methods.class_name.pointer(memory, methods.pool_holder.pointer(memory, pool)?)?;
+        let holder = methods.pool_holder.pointer(memory, pool)?;
+        let file = methods
+            .file_index
+            .into_iter()
+            .zip([pool, holder])
+            .find_map(|(index, owner)| Some(index?.count(memory, owner)));
         Ok(Method {
-            class: methods.symbol(memory, class)?,
-            name: entry(methods.name_index)?,
-            signature: entry(methods.signature_index)?,
+            class: methods.symbol(memory, methods.class_name.pointer(memory, holder)?)?,
+            name: entry(methods.name_index.count(memory, constant)?)?,
+            signature: entry(methods.signature_index.count(memory, constant)?)?,
+            file: file.transpose()?.filter(|index| *index != 0).map(entry).transpose()?,
         })
     }
 

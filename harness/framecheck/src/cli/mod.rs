@@ -6,6 +6,7 @@ mod options;
 mod output;
 mod run;
 mod show;
+mod stack;
 mod trace;
 
 use clap::Parser;
@@ -27,6 +28,8 @@ pub enum Command {
     Trace(trace::Trace),
     /// Show each instruction of a case beside its rule and verdict
     Show(show::Show),
+    /// Print every thread's stack in a live process
+    Stack(stack::Stack),
     /// Decode the LLVM stack maps in an ELF file or a bare section
     Inspect(inspect::Inspect),
     /// List what there is, one a line, the name first
@@ -40,6 +43,7 @@ impl Command {
             Self::Run(command) => command.execute(),
             Self::Trace(command) => command.execute(),
             Self::Show(command) => command.execute(),
+            Self::Stack(command) => command.execute().map(|()| 0),
             Self::Inspect(command) => command.execute().map(|()| 0),
             Self::List(command) => command.execute().map(|()| 0),
         }

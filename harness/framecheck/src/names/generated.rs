@@ -11,7 +11,7 @@ use super::printable;
 use crate::unwinder::{Core, Target};
 
 /// Longer names are cut off.
-const LONGEST: usize = 256;
+const LONGEST: usize = 2048;
 
 pub(super) struct Piece {
     end: u64,
@@ -43,27 +43,50 @@ impl Generated {
     }
 
     pub fn note(&mut self, stop: &Stop<'_>, pc: u64) {
-        if let Some(jvm) = self.hotspot.as_ref().filter(|_| self.at(pc).is_none()) {
-            self.pieces.extend(in_jvm(jvm, &Target(stop.memory), Address(pc)).ok().flatten());
+        if self.at(pc).is_none() {
+            self.renew(stop, pc);
         }
+    }
+
+    pub fn renew(&mut self, stop: &Stop<'_>, pc: u64) {
+        let Some(jvm) = &self.hotspot else { return };
+        if let Ok(Some((start, piece))) = in_jvm(jvm, &Target(stop.memory), Address(pc)) {
+            self.pieces.extract_if(start..piece.end.max(start), |_, _| true).for_each(drop);
+            self.pieces.insert(start, piece);
+        }
+    }
+
+    pub fn method(&self, stop: &Stop<'_>, function: u64) -> Option<(String, Option<String>)> {
+        java_method(self.hotspot.as_ref()?, &Target(stop.memory), function).ok()
     }
 }
 
+fn read(text: Text, memory: &dyn Memory) -> Result<String, Error> {
+    let mut buffer = [0; LONGEST];
+    let bytes = text.read(memory, &mut buffer)?;
+    Ok(printable(&cesu8::from_java_cesu8(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes))))
+}
+
+fn java_method(jvm: &HotSpot, memory: &dyn Memory, function: u64) -> Result<(String, Option<String>), Error> {
+    let method = jvm.method(memory, function)?;
+    let name = format!("{}.{}", read(method.class, memory)?.replace('/', "."), read(method.name, memory)?);
+    Ok((name, method.file.map(|file| read(file, memory)).transpose()?))
+}
+
 fn in_jvm(jvm: &HotSpot, memory: &dyn Memory, pc: Address) -> Result<Option<(u64, Piece)>, Error> {
-    let text = |text: Text| Ok(printable(&String::from_utf8_lossy(text.read(memory, &mut [0; LONGEST])?)));
+    let text = |text| read(text, memory);
     let Some(blob) = jvm.blob_at(memory, pc)? else { return Ok(None) };
     let (code, name, kind) = match blob.kind {
         BlobKind::Nmethod | BlobKind::NativeWrapper => {
             let nmethod = jvm.nmethod(memory, &blob)?;
-            let method = jvm.method(memory, nmethod.method)?;
+            let (name, _) = java_method(jvm, memory, nmethod.method)?;
             let osr = if nmethod.osr_entry.is_some() { " (OSR)" } else { "" };
             let kind = match (blob.kind, nmethod.level) {
                 (BlobKind::NativeWrapper, _) => "native wrappers",
                 (_, 4) => "C2",
                 _ => "C1",
             };
-            let name = format!("{}.{}{osr}", text(method.class)?.replace('/', "."), text(method.name)?);
-            (blob.code, name, kind.into())
+            (blob.code, name + osr, kind.into())
         }
         BlobKind::Interpreter => {
             let codelet = jvm.codelet_at(memory, pc)?;

@@ -64,6 +64,16 @@ impl Names {
         self.generated.note(stop, pc);
     }
 
+    /// As [`Names::note`], though other code may have been there before.
+    pub fn renew(&mut self, stop: &Stop<'_>, pc: u64) {
+        self.generated.renew(stop, pc);
+    }
+
+    /// The name and source file of the function that a runtime's metadata calls `function`.
+    pub fn method(&self, stop: &Stop<'_>, function: u64) -> Option<(String, Option<String>)> {
+        self.generated.method(stop, function)
+    }
+
     /// The runtime that generates code in the process, and its version.
     pub fn runtime(&self) -> Option<(&'static str, String)> {
         self.generated.runtime()

@@ -2,12 +2,14 @@
 
 mod failures;
 mod listing;
+mod stacks;
 mod summary;
 
 use serde::Serialize;
 
 pub use self::failures::{failure, failures};
 pub use self::listing::{listing, not_applicable, work_stacks};
+pub use self::stacks::stacks;
 pub use self::summary::{modules, summary};
 use crate::Outcome;
 

@@ -3,6 +3,7 @@
 //! Every thread and descendant is traced, so that none outlives us. Only the
 //! current one is ever held; the others get their signals and run on.
 
+mod attach;
 mod requests;
 
 use std::collections::HashMap;
@@ -18,6 +19,7 @@ use nix::sys::ptrace::{self, Options};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+pub use self::attach::{Attached, Thread};
 use self::requests::Status;
 use crate::debugger::{Debugger, Event, Leap, Mapping, entry_in};
 use crate::error::Doing;

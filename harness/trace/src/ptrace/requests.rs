@@ -56,6 +56,52 @@ pub(super) fn wait(block: bool) -> io::Result<Option<(Pid, Status)>> {
     Ok(Some((task, status)))
 }
 
+/// The state of `task`, if it has stopped or ended. A stop is not consumed.
+pub(super) fn peek(task: Pid) -> io::Result<Option<Status>> {
+    // SAFETY: all zeros is a valid `siginfo_t`.
+    let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
+    let mut wait = |flags| {
+        let flags = flags | libc::WEXITED | libc::WNOHANG | libc::__WALL;
+        // SAFETY: `info` outlives the call.
+        Errno::result(unsafe {
+            libc::waitid(libc::P_PID, task.as_raw().cast_unsigned(), &raw mut info, flags)
+        })?;
+        // SAFETY: `waitid` has set this field, or left it zero.
+        Ok::<_, Errno>((info.si_code, unsafe { info.si_status() }))
+    };
+    Ok(match wait(libc::WSTOPPED | libc::WNOWAIT)? {
+        (0, _) => None,
+        (libc::CLD_TRAPPED | libc::CLD_STOPPED, event @ 256..) => Some(Status::Event(event >> 8)),
+        (libc::CLD_TRAPPED | libc::CLD_STOPPED, signal) => Some(Status::Signal(signal)),
+        // Its parent hears of its end only once we have.
+        _ => Some(Status::Ended(Ending::Exited(wait(0)?.1))),
+    })
+}
+
+/// Stops tracing a stopped task, which then takes `signal` if it is not 0.
+pub(super) fn detach(task: Pid, signal: i32) {
+    // SAFETY: the request reads and writes none of our memory. It fails only for a task
+    // that has been killed.
+    unsafe { libc::ptrace(libc::PTRACE_DETACH, task.as_raw(), 0_usize, signal as usize) };
+}
+
+/// Any stop makes `epoll_wait` and a few other calls fail with `EINTR`. This has the
+/// kernel start such a call again, unless it goes on to run a handler. On ARM the kernel
+/// has settled that before a tracer sees the task.
+pub(super) fn restart_interrupted_call(task: Pid) {
+    #[cfg(target_arch = "x86_64")]
+    if let Ok(mut registers) = ptrace::getregs(task) {
+        const ERESTARTNOHAND: i64 = 514;
+        // A failed `close` has closed the file all the same.
+        let is_call = !matches!(registers.orig_rax.cast_signed(), ..0 | libc::SYS_close);
+        if is_call && registers.rax.cast_signed() == -i64::from(libc::EINTR) {
+            registers.rax = (-ERESTARTNOHAND).cast_unsigned();
+            let _ = ptrace::setregs(task, registers);
+        }
+    }
+    let _ = task;
+}
+
 /// Lets a stopped task go on, with `signal` if it is not 0. One that has been
 /// killed meanwhile is no error, since `wait` reports it.
 pub(super) fn resume(task: Pid, step: bool, signal: i32) -> io::Result<()> {

@@ -321,7 +321,7 @@ impl CodeMap {
             let end = self.address(memory, at, "InterpreterCodelet::_size", at)?;
             let description = text(memory, self.get(memory, at, "InterpreterCodelet::_description")?)?;
             let kind = match &*description {
-                entry if entry.starts_with("method entry point") => Kind::MethodEntry,
+                entry if entry.contains("method entry point") => Kind::MethodEntry,
                 "return entry points" | "invoke return entry points" | "deoptimization entry points" => {
                     Kind::Template(Purpose::Returns)
                 }

@@ -1,0 +1,35 @@
+//! The stacks of a live process.
+
+use std::fmt::{self, Display};
+
+use crate::{ProcessStacks, SourceFrame, StackFrame};
+
+/// A line for each native function and for each function of a runtime, thread by thread.
+pub fn stacks(process: &ProcessStacks) -> impl Display {
+    fmt::from_fn(move |f| {
+        for (index, thread) in process.threads.iter().enumerate() {
+            writeln!(f, "{}thread {} {}", if index > 0 { "\n" } else { "" }, thread.id, thread.name)?;
+            thread.frames.iter().enumerate().try_for_each(|(number, frame)| write_frame(f, number, frame))?;
+            thread.truncated.iter().try_for_each(|why| writeln!(f, "  (truncated: {why})"))?;
+        }
+        Ok(())
+    })
+}
+
+fn write_frame(f: &mut fmt::Formatter<'_>, number: usize, frame: &StackFrame) -> fmt::Result {
+    let start = format!("  {:<4} {:#014x}", format!("#{number}"), frame.pc);
+    let Some((own, inlined)) = frame.methods.split_last() else {
+        return writeln!(f, "{start}  {}  {}", frame.at, frame.module);
+    };
+    inlined.iter().try_for_each(|method| writeln!(f, "{start}  {}  [inlined]", source(method)))?;
+    writeln!(f, "{start}  {}  {}", source(own), frame.module)
+}
+
+fn source(SourceFrame { name, file, line }: &SourceFrame) -> String {
+    match (file, line) {
+        (Some(file), Some(line)) => format!("{name}({file}:{line})"),
+        (Some(file), None) => format!("{name}({file})"),
+        (None, Some(line)) => format!("{name}:{line}"),
+        (None, None) => name.clone(),
+    }
+}
