@@ -110,6 +110,8 @@ impl Jvm {
     /// adapter or a migration to OSR code that moves it has moved the caller's too.
     fn rebase(truth: &mut Truth, stop: &Stop<'_>, from: &Piece, has_left: bool) {
         let Some(caller) = truth.caller_at_entry(stop).filter(|_| has_left) else { return };
+        // A return address that has been patched still counts as the original.
+        let caller = Frame { pc: truth.stack.callers().next().map_or(caller.pc, |known| known.pc), ..caller };
         let is_osr = matches!(from.kind, Code::Template(_));
         truth.event = is_osr.then_some(Event::Osr);
         if truth.stack.callers().next() == Some(caller) {
