@@ -53,7 +53,7 @@ public class Deoptimization {
         Only only = new Only();
         Runnable[] steps = {() -> sink++, () -> sink--, () -> sink = 0, Deoptimization::invalidate};
         Task[] tasks = {(step, n) -> assuming(only, step, n), (step, n) -> trapping(n), (step, n) -> n};
-        for (int pass = 0; pass < 10; pass++) {
+        for (long start = System.nanoTime(); System.nanoTime() - start < 1_500_000_000L; ) {
             for (int n = 0; n < 30_000; n++) {
                 sink = tasks[n % 3].run(steps[n / 3 % 3], n);
             }

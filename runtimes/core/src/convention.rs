@@ -8,7 +8,7 @@ use crate::{Layout, Pc, Reg, Rule};
 ///
 /// By giving one, a runtime also vouches that
 /// - each call either has a published rule, comes back, or is followed by a trap;
-/// - a direct jump out of the code's extent is a tail call.
+/// - a direct jump out of the code's extent is a tail call, unless `jumps_show_nothing`.
 ///
 /// The rule for a pc is derived from the `arrivals`, else by running ahead, else
 /// from the code's entries. If all fail, it is the `usual` one.
@@ -20,6 +20,8 @@ pub struct Convention {
     pub exit: Option<Layout>,
     /// The frame at a jump to this register, if that differs from `exit`.
     pub throw: Option<(Reg, Layout)>,
+    /// A direct jump out of the code may be made with any frame.
+    pub jumps_show_nothing: bool,
     /// The frame wherever the code itself gives no rule.
     pub usual: Option<Rule>,
 }

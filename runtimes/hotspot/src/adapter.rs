@@ -7,6 +7,7 @@ use framecheck_core::{
 };
 
 use crate::code_cache::CodeCache;
+use crate::continuation::Continuations;
 use crate::field::c_string;
 use crate::interpreter::Interpreter;
 use crate::method::Methods;
@@ -36,6 +37,7 @@ pub struct HotSpot {
     pub(crate) methods: Methods,
     pub(crate) interpreter: Interpreter,
     pub(crate) threads: Threads,
+    pub(crate) continuations: Option<Continuations>,
 }
 
 impl HotSpot {
@@ -66,6 +68,7 @@ impl HotSpot {
             methods: Methods::new(&tables)?,
             interpreter: Interpreter::new(&tables)?,
             threads: Threads::new(&tables)?,
+            continuations: Continuations::new(&tables),
         }))
     }
 
@@ -125,6 +128,9 @@ impl Runtime for HotSpot {
             BlobKind::Nmethod if self.nmethod(memory, &blob)?.deopt_handlers.contains(&pc.address) => {
                 return Ok(Some(Rule::Patched));
             }
+            BlobKind::Continuations if self.barrier_offset(memory, pc.address).is_some() => {
+                return Ok(Some(Rule::Patched));
+            }
             BlobKind::Nmethod => self.has_pc_desc(memory, &blob, pc.address)?,
             kind => kind == BlobKind::Exception,
         };
@@ -137,8 +143,10 @@ impl Runtime for HotSpot {
 
     fn resume(&self, memory: &dyn Memory, frame: &Context) -> Result<Option<Context>, Error> {
         let (blob, abi) = (self.blob_of(memory, frame.pc)?, self.port.java);
-        if blob.kind != BlobKind::Nmethod {
-            return self.deoptimized_caller(memory, frame).map(Some);
+        match blob.kind {
+            BlobKind::Nmethod => {}
+            BlobKind::Continuations => return self.mounting_frame(memory, frame).map(Some),
+            _ => return self.deoptimized_caller(memory, frame).map(Some),
         }
         let slot = self.nmethods.original_pc_slot(memory, &blob, Address(frame.registers.get(abi.sp)?))?;
         let pc = abi.return_address(memory.word(abi.arch, slot)?);

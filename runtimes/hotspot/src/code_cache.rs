@@ -35,6 +35,8 @@ pub enum BlobKind {
     UncommonTrap,
     /// Stops compiled code at a safepoint poll.
     Safepoint,
+    /// The stubs that bring a virtual thread's frames back to the stack.
+    Continuations,
     /// Any other stub that has a blob to itself.
     Stub,
     /// Many stubs, whose bounds are not recorded.
@@ -77,7 +79,7 @@ pub(crate) struct CodeCache {
     code_end: Field,
     frame_size: Field,
     /// Where a `DeoptimizationBlob` has the offsets of its entries. The tables list
-    /// only the first, and JDK 8's none.
+    /// only the first. JDK 8's list none, but have the first field of a sibling class.
     deopt_entries: u64,
 }
 
@@ -104,9 +106,9 @@ impl CodeCache {
             code_begin: tables.locator(&["CodeBlob::_code_begin", "CodeBlob::_code_offset"])?,
             code_end: tables.field(&["CodeBlob::_data_offset"])?,
             frame_size: tables.field(&["CodeBlob::_frame_size"])?,
-            deopt_entries: tables
-                .offset(&["DeoptimizationBlob::_unpack_offset"])
-                .or_else(|_| tables.size("CodeBlob"))?,
+            deopt_entries: tables.offset(&["DeoptimizationBlob::_unpack_offset"]).or_else(|_| {
+                tables.offset(&["RuntimeStub::_caller_must_gc_arguments"]).map(|it| it.next_multiple_of(4))
+            })?,
         })
     }
 
@@ -178,7 +180,7 @@ impl HotSpot {
             return Ok(None);
         }
         let (name, words) = (cache.name.pointer(memory, blob)?, cache.frame_size.number(memory, blob)?);
-        let kind = match c_string(memory, name, &mut [0; 24])? {
+        let kind = match c_string(memory, name, &mut [0; 32])? {
             b"nmethod" => BlobKind::Nmethod,
             b"native nmethod" => BlobKind::NativeWrapper,
             b"Interpreter" => BlobKind::Interpreter,
@@ -188,6 +190,7 @@ impl HotSpot {
             b"DeoptimizationBlob" => BlobKind::Deoptimization,
             b"UncommonTrapBlob" => BlobKind::UncommonTrap,
             b"SafepointBlob" => BlobKind::Safepoint,
+            name if name.starts_with(b"StubRoutines (continuation") => BlobKind::Continuations,
             // Only a `BufferBlob` has no frame size at all.
             _ if words == 0 => BlobKind::Stubs,
             _ => BlobKind::Stub,

@@ -18,7 +18,7 @@ impl HotSpot {
         if kind == BlobKind::Nmethod { self.port.java } else { self.port.java.arch.abi() }
     }
 
-    /// A layout that vouches for no register but the frame pointer.
+    /// A layout that vouches for no registers but the frame pointer and the thread.
     fn java_layout(&self, caller_sp: Source, return_address: Source, fp: Source) -> Layout {
         let mut layout = Layout::new(self.port.java, caller_sp, return_address);
         layout.set(self.port.java.fp, fp);
@@ -123,6 +123,10 @@ impl HotSpot {
             }
             BlobKind::Stubs => {
                 Convention { throw: port.handler.map(|handler| (handler, thrown)), ..tail_calls }
+            }
+            // These drop their return address, and only their ends show the thawed frames.
+            BlobKind::Continuations => {
+                Convention { exit: Some(thrown), jumps_show_nothing: true, usual: Some(Rule::Resume), ..none }
             }
             BlobKind::Exception => {
                 Convention { arrivals: arrivals(start, false, thrown.clone()), exit: Some(thrown), ..none }

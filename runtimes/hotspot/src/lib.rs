@@ -14,6 +14,7 @@ extern crate alloc;
 
 mod adapter;
 mod code_cache;
+mod continuation;
 mod conventions;
 mod field;
 mod interpreter;

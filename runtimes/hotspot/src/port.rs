@@ -10,7 +10,7 @@ pub(crate) const METHOD_SLOT: i32 = -3;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Port {
-    /// Compiled Java code preserves nothing but the frame pointer.
+    /// Compiled Java code preserves nothing but the frame pointer and the thread.
     pub java: &'static Abi,
     pub thread: Reg,
     /// On the way into an interpreted method: the method, and the caller's stack pointer.
@@ -28,12 +28,14 @@ pub(crate) struct Port {
     pub entry_alignment: u64,
 }
 
-const fn java(arch: Arch) -> Abi {
+const fn java(arch: Arch, thread: Reg) -> Abi {
     let fp = RegSet(0).with(arch.abi().fp);
-    Abi { preserved: fp, frame_pointers: fp, ..*arch.abi() }
+    Abi { preserved: fp.with(thread), frame_pointers: fp, ..*arch.abi() }
 }
 
-static JAVA: [Abi; 3] = [java(Arch::X86_64), java(Arch::Aarch64), java(Arch::Arm)];
+const THREAD: [Reg; 3] = [Reg(15), Reg(28), Reg(10)];
+static JAVA: [Abi; 3] =
+    [java(Arch::X86_64, THREAD[0]), java(Arch::Aarch64, THREAD[1]), java(Arch::Arm, THREAD[2])];
 
 impl Port {
     /// For the JDK release `major`.
@@ -43,7 +45,7 @@ impl Port {
         match arch {
             Arch::X86_64 => Self {
                 java: &JAVA[0],
-                thread: Reg(15),
+                thread: THREAD[0],
                 method: Reg(3),
                 sender_sp: Reg(13),
                 bcp: Reg(13),
@@ -54,7 +56,7 @@ impl Port {
             },
             Arch::Aarch64 => Self {
                 java: &JAVA[1],
-                thread: Reg(28),
+                thread: THREAD[1],
                 method: Reg(12),
                 sender_sp: Reg(if major < 20 { 13 } else { 19 }),
                 bcp: Reg(22),
@@ -65,7 +67,7 @@ impl Port {
             },
             Arch::Arm => Self {
                 java: &JAVA[2],
-                thread: Reg(10),
+                thread: THREAD[2],
                 method: Reg(9),
                 sender_sp: Reg(4),
                 bcp: Reg(7),

@@ -9,6 +9,7 @@ use framecheck_core::{Address, Arch, Error, Memory};
 use framecheck_native::arch_of;
 use object::{Object, ObjectSymbol};
 
+use crate::continuation::{RETURN_BARRIER, RETURN_PC};
 use crate::field::{Field, Locator, c_string, past};
 
 const PREFIX: &str = "gHotSpotVM";
@@ -43,6 +44,8 @@ pub(crate) struct Tables {
     fields: BTreeMap<String, (String, u64)>,
     sizes: BTreeMap<String, u64>,
     constants: BTreeMap<String, u64>,
+    /// The few variables that are found by their symbols.
+    variables: BTreeMap<String, Address>,
 }
 
 /// The exported variables that lead to the tables.
@@ -106,10 +109,11 @@ impl Tables {
         let defined = file.dynamic_symbols().chain(file.symbols()).filter(|symbol| !symbol.is_undefined());
         let symbols: BTreeMap<_, _> = defined
             .filter_map(|symbol| {
-                Some((
-                    symbol.name().ok()?.strip_prefix(PREFIX)?,
-                    Address(symbol.address().wrapping_add(bias)),
-                ))
+                let name = symbol.name().ok()?;
+                let name = name
+                    .strip_prefix(PREFIX)
+                    .or([RETURN_PC, RETURN_BARRIER].into_iter().find(|wanted| *wanted == name))?;
+                Some((name, Address(symbol.address().wrapping_add(bias))))
             })
             .collect();
         if !symbols.contains_key("Structs") {
@@ -128,10 +132,15 @@ impl Tables {
         };
         Ok(Some(Self {
             arch: exports.arch,
+            variables: exports.symbols.iter().map(|(name, address)| ((*name).into(), *address)).collect(),
             fields: exports.table("Struct", "TypeName", |owner, entry| exports.field(&owner, entry))?,
             sizes: numbers("Type", "TypeName", "Size")?,
             constants: numbers("IntConstant", "Name", "Value")?,
         }))
+    }
+
+    pub fn symbol(&self, name: &str) -> Option<Address> {
+        self.variables.get(name).copied()
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -49,6 +49,7 @@ impl HotSpot {
         let unextended =
             (3..words).rev().find(|index| word(*index) == Ok(sp)).ok_or(Error::Metadata(array))?;
         let mut registers = Registers::default();
+        registers.set(self.port.thread, frame.registers.get(self.port.thread)?);
         registers.set(abi.sp, sp);
         registers.set(abi.fp, word(unextended - 1)?);
         Ok(Context { pc: abi.return_address(word(1)?), registers })

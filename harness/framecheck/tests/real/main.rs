@@ -2,7 +2,11 @@
 //! needs, and is skipped without them.
 
 mod build;
+mod inline_records;
+mod java;
+mod jdk;
 mod programs;
+mod stack;
 mod stack_maps;
 mod steppers;
 #[path = "../support/mod.rs"]
@@ -13,5 +17,8 @@ fn main() {
     programs::add(&mut trials);
     stack_maps::add(&mut trials);
     steppers::add(&mut trials);
+    java::add(&mut trials);
+    inline_records::add(&mut trials);
+    stack::add(&mut trials);
     trials.run()
 }

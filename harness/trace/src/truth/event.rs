@@ -21,6 +21,10 @@ pub enum Event {
     PatchedReturn,
     /// A poll in a loop stopped the thread for a safepoint.
     Safepoint,
+    /// A virtual thread left its carrier.
+    Yield,
+    /// Frames of a virtual thread came back to the stack.
+    Thaw,
 }
 
 impl Event {
@@ -35,6 +39,8 @@ impl Event {
             Self::Deoptimization => "deoptimization",
             Self::PatchedReturn => "patched-return",
             Self::Safepoint => "safepoint",
+            Self::Yield => "yield",
+            Self::Thaw => "thaw",
         }
     }
 }

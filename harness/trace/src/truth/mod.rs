@@ -295,6 +295,11 @@ impl Truth {
         self.handover = Some(Handover { stops, after: self.stack.clone(), damaged: 0 });
     }
 
+    /// The thread's first stack pointer, if it is known to be on that stack.
+    fn origin(&self) -> Option<u64> {
+        self.eras.last()?.origin
+    }
+
     /// Gives up the older frames, which are changing unseen. Returns the thread's first
     /// stack pointer.
     fn disown_era(&mut self) -> Option<u64> {

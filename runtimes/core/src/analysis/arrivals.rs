@@ -43,19 +43,22 @@ impl Analysis<'_> {
         let (abi, initial) = (self.home.abi, State::initial(self.home.abi));
         self.explore(Quest::Returns, [start].into_iter(), &initial).ok()?;
         let (blocks, loads) = self.workspace.parts();
-        let mut returns = blocks.ends().filter(|end| end.role == Role::Return);
-        let Some((sp, target)) = returns.find_map(|end| Some((end.state.sp()?, end.state.get(TEMPORARY))))
-        else {
-            return Some(arrivals.frame.clone());
+        let returns = || {
+            let ends = blocks.ends().filter(|end| end.role == Role::Return);
+            ends.filter_map(|end| Some((end.state.sp()?, end.state.get(TEMPORARY))))
         };
         let first_sp = Value::initial(abi.sp);
-        if sp.minus(first_sp) == Some(abi.pushed_by_call())
-            && abi.link.is_none_or(|link| target == Some(Value::initial(link)))
-        {
+        let is_called = returns().any(|(sp, target)| {
+            sp.minus(first_sp) == Some(abi.pushed_by_call())
+                && abi.link.is_none_or(|link| target == Some(Value::initial(link)))
+        });
+        if is_called {
             return Some(abi.entry_layout());
         }
         let stated = evaluate(&initial, arrivals.frame.caller_sp, None, loads)?;
-        let agrees = stated == sp || stated.minus(first_sp).is_none();
+        let agrees = stated.minus(first_sp).is_none()
+            || returns().next().is_none()
+            || returns().any(|(sp, _)| sp == stated);
         if agrees { Some(arrivals.frame.clone()) } else { arrivals.otherwise.clone() }
     }
 

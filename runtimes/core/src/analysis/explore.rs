@@ -259,6 +259,7 @@ impl Analysis<'_> {
         let role = match quest {
             _ if self.home.extent.contains(&target.address) => Role::Join,
             Quest::Reach(_) => return Ok(()),
+            _ if self.convention.as_ref().is_some_and(|it| it.jumps_show_nothing) => return Ok(()),
             _ if self.convention.is_some() => Role::TailCall,
             // Any other outward jump goes to a cold part or a shared tail,
             // which runs in this frame.

@@ -17,11 +17,11 @@ use arrayvec::ArrayVec;
 use self::blocks::{Block, Blocks, Role};
 use self::explore::Quest;
 use self::state::State;
-use self::value::Loads;
-use crate::lift::{Place, TEMPORARY};
+use self::value::{Loads, Symbol, Value};
+use crate::lift::{Flow, Place, TEMPORARY, lift};
 use crate::runtime::{Owned, Target};
 use crate::spans::Spans;
-use crate::{Address, Base, Code, Convention, Error, Layout, Memory, Pc, PcKind, Rule, Source};
+use crate::{Abi, Address, Base, Code, Convention, Error, Layout, Memory, Pc, PcKind, Rule, Source};
 
 /// The addresses of the code that an analysis has read.
 pub(crate) type Footprint = Spans<u64, 4>;
@@ -210,4 +210,22 @@ pub fn frame_pointer_delta(
     let mut analysis = Analysis::of_code(Target { runtimes: &[], memory }, code, workspace);
     let state = analysis.state_at(pc, &code.entries)?;
     layouts::caller_sp(state).minus(state.get(layouts::frame_pointer(state)?)?)
+}
+
+/// Where the code at `pc` takes a new stack pointer from, if that is what its first
+/// instructions do.
+pub fn stack_switch(abi: &'static Abi, memory: &dyn Memory, pc: Pc) -> Option<Source> {
+    // With a link register it takes a load and a move.
+    const LONGEST: usize = 2;
+    let (mut state, mut loads) = (State::initial(abi), Loads::default());
+    let mut at = Place { address: pc.address, mode: pc.mode };
+    for _ in 0..LONGEST {
+        let instruction = lift(abi.arch, memory, at, &(at.address..Address(u64::MAX))).ok()?;
+        instruction.ops.iter().for_each(|op| state.execute(*op, &mut loads));
+        if let Some(Value { symbol: Symbol::Register(base), offset }) = loads.address(state.sp()?.symbol) {
+            return Some(Source::Memory(Base::Register(base), offset));
+        }
+        at = Some(instruction.next).filter(|_| instruction.flow == Flow::Next)?;
+    }
+    None
 }

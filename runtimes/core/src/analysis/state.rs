@@ -220,7 +220,13 @@ impl State {
                 let wanted = |address: &Value| {
                     base == self.abi.sp || self.is_on_stack(*address) || loads.has_room_to_spare()
                 };
-                self.set(to, sum(base, offset).filter(wanted).and_then(|address| self.load(address, loads)));
+                let address = sum(base, offset);
+                let value = address.filter(wanted).and_then(|address| self.load(address, loads));
+                // A switch to a stack pointer that is kept elsewhere leaves every frame behind.
+                if to == self.abi.sp && self.watched.is_some() && base != to && base != self.abi.fp {
+                    self.slots.clear();
+                }
+                self.set(to, value);
             }
             Op::Store { from, base, offset } => {
                 self.store(sum(base, offset), self.abi.word.into(), self.get(from))

@@ -35,6 +35,8 @@ pub(crate) enum Kind {
     Rebuilder,
     /// A blob that a thread is sent to from a safepoint poll.
     Safepoint,
+    /// The stubs that bring a virtual thread's frames back to the stack.
+    Thaw,
     Stub,
     /// Anything outside the code cache.
     Native,
@@ -289,6 +291,7 @@ impl CodeMap {
             "MethodHandles adapters" => Kind::MethodEntry,
             "DeoptimizationBlob" | "UncommonTrapBlob" => Kind::Rebuilder,
             "SafepointBlob" => Kind::Safepoint,
+            name if name.starts_with("StubRoutines (continuation") => Kind::Thaw,
             _ => Kind::Stub,
         };
         Some(Piece { kind, extent: blob..blob.checked_add(self.get(memory, blob, "CodeBlob::_size")?)? })

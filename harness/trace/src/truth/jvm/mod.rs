@@ -5,6 +5,7 @@
 //! code that it comes from and goes to.
 
 mod code_map;
+mod continuation;
 mod rebuild;
 
 use framecheck_recording::{Frame, Stop};
@@ -29,13 +30,15 @@ pub(super) struct Jvm {
     /// The caller of a stub, if its return address has been seen in its slot.
     saved: Option<Frame>,
     rebuild: Rebuild,
+    /// The VM has returned to the stub that thaws.
+    has_thawed: bool,
 }
 
 impl Jvm {
     pub fn find(stop: &Stop<'_>) -> Result<Option<Self>, Error> {
         Ok(CodeMap::find(stop)?.map(|mut map| {
             let piece = map.piece(stop.memory, stop.registers.pc);
-            Self { map, piece, landed: None, saved: None, rebuild: Rebuild::Idle }
+            Self { map, piece, landed: None, saved: None, rebuild: Rebuild::Idle, has_thawed: false }
         }))
     }
 
@@ -50,7 +53,7 @@ impl Jvm {
 
     /// Takes a call that is about to be added to the stack.
     pub fn call(&mut self, truth: &mut Truth, stop: &Stop<'_>) {
-        self.landed = None;
+        (self.landed, self.has_thawed) = (None, false);
         self.finish_pushing(truth, stop);
     }
 
@@ -64,7 +67,12 @@ impl Jvm {
         } else if self.recover(truth) {
             return true;
         }
+        if to.kind == Code::Thaw && from.kind != Code::Thaw {
+            self.has_thawed = from.kind == Code::Native;
+        }
         match (&from.kind, &to.kind) {
+            // A return barrier stands for the frame that mounted the thread, which stays.
+            (_, Code::Thaw) if !self.has_thawed => {}
             (Code::Template(_), Code::MethodEntry | Code::Adapter) if by == Kind::IndirectJump => {
                 truth.enter(stop);
                 truth.event = Some(Event::InterpreterCall);
@@ -141,7 +149,8 @@ impl Jvm {
             }
             None if is_java && is_compiled => {
                 let may_throw =
-                    matches!(from.kind, Code::Template(Purpose::Exceptions) | Code::Stub | Code::Safepoint);
+                    matches!(from.kind, Code::Template(Purpose::Exceptions) | Code::Stub | Code::Safepoint)
+                        || (from.kind == Code::Thaw && by != Kind::Return);
                 Some(!may_throw && !to.is_deopt_handler(here.pc))
             }
             None if is_java && to.is_rethrow(here.pc) => Some(false),
@@ -176,6 +185,7 @@ impl Jvm {
         }
         if let Some(before) = before {
             self.follow_rebuild(truth, stop, before);
+            self.follow_continuation(truth, stop, before);
         }
     }
 
