@@ -12,6 +12,9 @@ use framecheck_recording::{Arch, Memory, Registers, Segment};
 
 use crate::Error;
 
+/// How long before the end of a wait CPU time starts to count.
+pub(crate) const BUSY_WINDOW: Duration = Duration::from_millis(300);
+
 /// Why there are no more stops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {

@@ -1,5 +1,7 @@
 //! What `/proc` says of a task.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -75,9 +77,20 @@ pub(crate) fn memory(task: Pid) -> io::Result<File> {
     File::options().read(true).write(true).open(format!("/proc/{task}/mem"))
 }
 
-/// Clock ticks of CPU time.
-pub(crate) fn cpu_time(task: Pid) -> u64 {
-    parse::<Stat>(task, "stat").map_or(0, |stat| stat.utime + stat.stime)
+/// Clock ticks of CPU time, by task.
+pub(crate) fn cpu_times<'a>(tasks: impl Iterator<Item = &'a Pid>) -> HashMap<Pid, u64> {
+    tasks
+        .map(|task| (*task, parse::<Stat>(*task, "stat").map_or(0, |stat| stat.utime + stat.stime)))
+        .collect()
+}
+
+/// The task that has used most CPU time since `before`.
+pub(crate) fn busiest<'a>(tasks: impl Iterator<Item = &'a Pid>, before: &HashMap<Pid, u64>) -> Option<Pid> {
+    let since = |task: &Pid, total: u64| total.saturating_sub(before.get(task).copied().unwrap_or(0));
+    let busiest = cpu_times(tasks)
+        .into_iter()
+        .max_by_key(|(task, total)| (since(task, *total), *total, Reverse(*task)));
+    busiest.map(|(task, _)| task)
 }
 
 /// The first stack pointer of a process, if `task` is its first thread.

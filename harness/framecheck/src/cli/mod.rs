@@ -43,7 +43,7 @@ impl Command {
             Self::Run(command) => command.execute(),
             Self::Trace(command) => command.execute(),
             Self::Show(command) => command.execute(),
-            Self::Stack(command) => command.execute().map(|()| 0),
+            Self::Stack(command) => command.execute(),
             Self::Inspect(command) => command.execute().map(|()| 0),
             Self::List(command) => command.execute().map(|()| 0),
         }

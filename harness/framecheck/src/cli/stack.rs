@@ -1,7 +1,10 @@
 //! `framecheck stack`.
 
-use std::fs;
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
 
 use clap::Args;
 use framecheck::{Error, ProcessStacks, report, stacks_of};
@@ -17,6 +20,9 @@ pub struct Stack {
     /// Also write the stacks to this file; without one, or with `-`, print them as JSON instead
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     json: Option<PathBuf>,
+    /// Be the process that does the work
+    #[arg(long, hide = true)]
+    worker: bool,
 }
 
 #[derive(Serialize)]
@@ -27,10 +33,24 @@ struct Document<'a> {
 }
 
 impl Stack {
-    pub fn execute(self) -> Result<(), Error> {
-        // Any thread that would not stop is let go as the one that seized it ends.
-        let walker = std::thread::spawn(move || stacks_of(self.pid));
-        let stacks = walker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    /// Stopping a thread and undoing what that has done to its system call are two steps.
+    /// They are taken in a process of another group, which whatever ends this one misses.
+    pub fn execute(self) -> Result<u8, Error> {
+        if self.worker {
+            return self.work().map(|()| 0);
+        }
+        let failed = |why: &dyn std::fmt::Display| Error::Harness(format!("the worker failed: {why}"));
+        let mut worker = Command::new(env::current_exe().map_err(|error| failed(&error))?);
+        worker.args(["stack", "--worker", &self.pid.to_string()]).process_group(0);
+        worker.args(self.json.map(|path| [OsStr::new("--json="), path.as_os_str()].join(OsStr::new(""))));
+        let output = worker.output().map_err(|error| failed(&error))?;
+        print(String::from_utf8_lossy(&output.stdout))?;
+        eprint!("{}", String::from_utf8_lossy(&output.stderr));
+        output.status.code().and_then(|code| code.try_into().ok()).ok_or_else(|| failed(&output.status))
+    }
+
+    fn work(&self) -> Result<(), Error> {
+        let stacks = stacks_of(self.pid)?;
         if let Some(path) = &self.json {
             let json = serde_json::to_string_pretty(&Document { format: 1, stacks: &stacks });
             let json = json.map_err(|error| Error::Harness(error.to_string()))? + "\n";

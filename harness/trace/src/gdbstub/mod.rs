@@ -11,18 +11,22 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use framecheck_recording::{Arch, Memory, Registers};
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 
 use self::emulator::Emulator;
 use self::remote::{Remote, refusal};
-use crate::debugger::{Backing, Debugger, Event, Leap, Mapping, entry_in};
+use crate::debugger::{BUSY_WINDOW, Backing, Debugger, Event, Leap, Mapping, entry_in};
 use crate::error::Doing;
 use crate::host::entry_offset;
-use crate::{Ending, Error};
+use crate::ptrace::requests;
+use crate::{Ending, Error, procfs};
 
 /// GDB's own numbers for two signals.
 const GDB_SIGINT: i32 = 2;
 const GDB_SIGTRAP: i32 = 5;
+/// A thread that has not taken a signal by then is blocking it.
+const PATIENCE: Duration = Duration::from_secs(5);
 /// The most bytes in one packet.
 const CHUNK: usize = 1024;
 
@@ -93,6 +97,23 @@ impl GdbStub {
         self.remote.get_mut().send(&format!("vCont;{action}:{}", self.thread)).doing("resume QEMU")
     }
 
+    /// Passes the running program its signals until `deadline`. Returns early if it traps,
+    /// ends, or gets the signal `ours`.
+    fn run_until(&mut self, deadline: Option<Instant>, ours: i32) -> Result<Option<Event>, Error> {
+        loop {
+            if let Some(deadline) = deadline {
+                let left = deadline.saturating_duration_since(Instant::now());
+                if left.is_zero() || !self.remote.get_mut().has_packet(left).doing("hear from QEMU")? {
+                    return Ok(None);
+                }
+            }
+            match self.await_stop()? {
+                Event::Signal(number) if number != ours => self.resume('c', Some(number))?,
+                event => return Ok(Some(event)),
+            }
+        }
+    }
+
     /// Calls `run` with breakpoints at `addresses`. They leave memory alone.
     fn with_breakpoints(
         &mut self,
@@ -137,6 +158,16 @@ fn ending(event: Event) -> Option<Ending> {
 
 impl Memory for GdbStub {
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
+        match self.emulator.read(address.wrapping_add(self.base), buffer) {
+            // We are under QEMU ourselves, or in a sandbox that forbids the call.
+            Err(Errno::ENOSYS | Errno::EPERM) => self.read_through_stub(address, buffer),
+            read => read.ok(),
+        }
+    }
+}
+
+impl GdbStub {
+    fn read_through_stub(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
         let Constant { ranges, reads } = &mut *self.constant.borrow_mut();
         for (chunk, index) in buffer.chunks_mut(CHUNK).zip(0..) {
             let key @ (start, length) = (address.checked_add(index * CHUNK as u64)?, chunk.len());
@@ -230,32 +261,29 @@ impl Debugger for GdbStub {
 
     fn run_to(&mut self, addresses: &[u64]) -> Result<Option<Ending>, Error> {
         let pass_signals_on = |this: &mut Self| {
-            let mut signal = None;
-            loop {
-                this.resume('c', signal)?;
-                match this.await_stop()? {
-                    Event::Signal(number) => signal = Some(number),
-                    event => return Ok(event),
-                }
-            }
+            this.resume('c', None)?;
+            Ok(this.run_until(None, GDB_SIGTRAP)?.unwrap_or(Event::Stepped))
         };
         self.with_breakpoints(addresses, pass_signals_on).map(ending)
     }
 
-    /// The stub cannot choose a thread, so this takes the one that gets a signal.
+    /// The stub takes up whichever thread gets a signal.
     fn run_for(&mut self, time: Duration) -> Result<Option<Ending>, Error> {
-        let (deadline, mut signal, mut interrupted) = (Instant::now() + time, None, false);
-        loop {
-            self.resume('c', signal)?;
-            let left = deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1));
-            if !interrupted && !self.remote.get_mut().has_packet(left).doing("hear from QEMU")? {
-                kill(self.emulator.pid(), Signal::SIGINT).doing("interrupt QEMU")?;
-                interrupted = true;
-            }
-            match self.await_stop()? {
-                Event::Signal(number) if number != GDB_SIGINT || !interrupted => signal = Some(number),
-                event => return Ok(ending(event)),
-            }
+        let (start, emulator) = (Instant::now(), self.emulator.pid());
+        self.resume('c', None)?;
+        if let Some(event) = self.run_until(Some(start + time.saturating_sub(BUSY_WINDOW)), GDB_SIGTRAP)? {
+            return Ok(ending(event));
         }
+        let before = procfs::cpu_times(procfs::live_tasks(emulator).iter());
+        if let Some(event) = self.run_until(Some(start + time), GDB_SIGTRAP)? {
+            return Ok(ending(event));
+        }
+        let busiest = procfs::busiest(procfs::live_tasks(emulator).iter(), &before);
+        let _ = busiest.map(|task| requests::signal(task, Signal::SIGTRAP));
+        if let Some(event) = self.run_until(Some(Instant::now() + PATIENCE), GDB_SIGTRAP)? {
+            return Ok(ending(event));
+        }
+        kill(emulator, Signal::SIGINT).doing("interrupt QEMU")?;
+        Ok(self.run_until(None, GDB_SIGINT)?.and_then(ending))
     }
 }

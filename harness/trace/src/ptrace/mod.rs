@@ -4,7 +4,7 @@
 //! current one is ever held; the others get their signals and run on.
 
 mod attach;
-mod requests;
+pub(crate) mod requests;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -21,12 +21,9 @@ use nix::unistd::Pid;
 
 pub use self::attach::{Attached, Thread};
 use self::requests::Status;
-use crate::debugger::{Debugger, Event, Leap, Mapping, entry_in};
+use crate::debugger::{BUSY_WINDOW, Debugger, Event, Leap, Mapping, entry_in};
 use crate::error::Doing;
 use crate::{Ending, Error, procfs};
-
-/// How long before the end of a wait CPU time starts to count.
-const BUSY_WINDOW: Duration = Duration::from_millis(300);
 
 /// A process of ours. It reaps every child of the thread that makes it.
 pub(crate) struct Ptrace {
@@ -289,17 +286,12 @@ impl Debugger for Ptrace {
         if let Some(ending) = self.run(Some(start + time.saturating_sub(BUSY_WINDOW)))? {
             return Ok(Some(ending));
         }
-        let before: HashMap<Pid, u64> =
-            self.tasks.keys().map(|task| (*task, procfs::cpu_time(*task))).collect();
+        let before = procfs::cpu_times(self.tasks.keys());
         if let Some(ending) = self.run(Some(start + time))? {
             return Ok(Some(ending));
         }
-        let busiest = self.tasks.keys().max_by_key(|task| {
-            let total = procfs::cpu_time(**task);
-            (total.saturating_sub(before.get(task).copied().unwrap_or(0)), total, std::cmp::Reverse(**task))
-        });
-        self.current = busiest.copied().unwrap_or(self.leader);
-        requests::interrupt(self.current).doing("stop the busiest thread")?;
+        self.current = procfs::busiest(self.tasks.keys(), &before).unwrap_or(self.leader);
+        requests::signal(self.current, Signal::SIGSTOP).doing("stop the busiest thread")?;
         loop {
             match self.await_current(false)? {
                 Event::Ended(ending) => return Ok(Some(ending)),

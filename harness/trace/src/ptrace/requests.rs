@@ -113,10 +113,10 @@ pub(super) fn resume(task: Pid, step: bool, signal: i32) -> io::Result<()> {
     }
 }
 
-/// Sends `SIGSTOP` to one thread.
-pub(super) fn interrupt(task: Pid) -> io::Result<()> {
-    // SAFETY: `tkill` takes two numbers. The task is ours until we reap it.
-    Errno::result(unsafe { libc::syscall(libc::SYS_tkill, task.as_raw(), libc::SIGSTOP) })?;
+/// Sends a signal to one thread of a process that we have started.
+pub(crate) fn signal(task: Pid, signal: Signal) -> io::Result<()> {
+    // SAFETY: `tkill` takes two numbers.
+    Errno::result(unsafe { libc::syscall(libc::SYS_tkill, task.as_raw(), signal as i32) })?;
     Ok(())
 }
 
