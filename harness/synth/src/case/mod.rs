@@ -232,6 +232,7 @@ pub(crate) enum Dispatch {
     Vtable,
     Itable,
     InlineCache,
+    MethodHandle,
 }
 
 /// Where a `hold` keeps a value.

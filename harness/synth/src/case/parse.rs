@@ -41,8 +41,12 @@ const TIERS: [(&str, Tier); 4] = [
     ("interpreted", Tier::Interpreted),
     ("native", Tier::Native),
 ];
-const DISPATCHES: [(&str, Dispatch); 3] =
-    [("vtable", Dispatch::Vtable), ("itable", Dispatch::Itable), ("inline-cache", Dispatch::InlineCache)];
+const DISPATCHES: [(&str, Dispatch); 4] = [
+    ("vtable", Dispatch::Vtable),
+    ("itable", Dispatch::Itable),
+    ("inline-cache", Dispatch::InlineCache),
+    ("method-handle", Dispatch::MethodHandle),
+];
 const HELD: [(&str, Held); 4] = [
     ("register", Held::Register),
     ("slot", Held::Slot),

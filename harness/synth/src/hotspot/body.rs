@@ -46,9 +46,9 @@ pub(super) struct Body<'j, 'a> {
     slow_paths: Vec<(Label, SlowPath)>,
     /// The static call stubs, and their callees.
     pub static_stubs: Vec<(Label, usize)>,
-    /// Whether the exception handler and the deopt handler run.
+    /// Whether the exception handler runs, and which deopt handlers do.
     pub is_thrown_to: bool,
-    pub is_deoptimised: bool,
+    pub deopt_handlers: Vec<Label>,
 }
 
 impl<'j, 'a> Body<'j, 'a> {
@@ -78,7 +78,7 @@ impl<'j, 'a> Body<'j, 'a> {
             slow_paths: Vec::new(),
             static_stubs: Vec::new(),
             is_thrown_to: false,
-            is_deoptimised: false,
+            deopt_handlers: Vec::new(),
         }
     }
 

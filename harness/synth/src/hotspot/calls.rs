@@ -8,6 +8,7 @@ use super::machine::Version;
 use super::masm::ARM_PC;
 use super::memory::Word;
 use super::metadata::klass;
+use super::nmethod::{IS_METHOD_HANDLE_INVOKE, REEXECUTE};
 use super::routine::{Part, Routine};
 use super::vm::Table;
 use crate::case::{Action, Dispatch, Event, Statement, Way};
@@ -25,11 +26,17 @@ const AARCH64_LINK_HERE: u32 = 0x1000_001e;
 /// arm's pc reads as this much past the instruction.
 const ARM_PC_AHEAD: i32 = 8;
 
+const METHOD_HANDLE: Way = Way::Via(Dispatch::MethodHandle);
+
 impl Body<'_, '_> {
     /// Gives `pc` a PcDesc.
     pub fn describe(&mut self, statement: &Statement, pc: Label, is_return_address: bool) {
-        let reexecutes = !matches!(statement.action, Action::Call { .. });
-        self.nmethod.describe(self.jvm, pc, &self.places(statement), reexecutes);
+        let flags = match statement.action {
+            Action::Call { way: METHOD_HANDLE, .. } => IS_METHOD_HANDLE_INVOKE,
+            Action::Call { .. } => 0,
+            _ => REEXECUTE,
+        };
+        self.nmethod.describe(self.jvm, pc, &self.places(statement), flags);
         self.jvm.carried.push((pc, is_return_address, false));
     }
 
@@ -40,9 +47,15 @@ impl Body<'_, '_> {
             return self.call_from_native(statement, callee);
         }
         let target = self.prepare_call(callee, way);
+        // arm keeps the stack pointer in the frame pointer across such a call.
+        let keeps_sp = way == METHOD_HANDLE && m.arch == Arch::Arm;
+        if keeps_sp {
+            self.jvm.mov(m.fp, m.sp);
+        }
         let back = self.jvm.emit_call(Op::Call(target));
         self.describe(statement, back, true);
         self.jvm.or_trap(self.happens(statement, Event::Ends), |jvm| match (m.has_continuations(), m.arch) {
+            (false, _) if keeps_sp => jvm.mov(m.sp, m.fp),
             (false, _) => {}
             (_, Arch::X86_64) => jvm.encoded_with(&X86_POST_CALL_NOP, 0),
             _ => {
@@ -56,7 +69,13 @@ impl Body<'_, '_> {
             self.jvm.tabulate(Table::Handlers, Word::Code(back), Word::Code(self.nmethod.exception_handler));
             self.jvm.tabulate(Table::CatchPads, Word::Code(back), Word::Code(self.handler()));
         }
-        self.allow_invalidation(statement, back);
+        let handler = match way {
+            METHOD_HANDLE => {
+                *self.nmethod.method_handle_handler.get_or_insert_with(|| self.jvm.program.new_label())
+            }
+            _ => self.nmethod.deopt_handler,
+        };
+        self.allow_invalidation(statement, back, handler);
     }
 
     /// An exception from the callee is pending when it returns.
@@ -87,6 +106,7 @@ impl Body<'_, '_> {
             }
             Way::Indirect | Way::Via(Dispatch::Vtable) => (Routine::VtableStub, 0),
             Way::Via(Dispatch::Itable) => (Routine::ItableStub, klass::INTERFACE.into()),
+            METHOD_HANDLE => (Routine::Nmethod(jvm.linker(), None, Part::Verified), 0),
             // JDK 23 did away with the buffer.
             Way::Via(Dispatch::InlineCache) if m.version != Version::Jdk25 => {
                 (Routine::InlineCacheStub(callee), 0)
@@ -101,18 +121,17 @@ impl Body<'_, '_> {
     }
 
     /// Tells the VM how to deoptimise the frame while it waits at `back`.
-    fn allow_invalidation(&mut self, statement: &Statement, back: Label) {
+    fn allow_invalidation(&mut self, statement: &Statement, back: Label, label: Label) {
         let [returns, throws] =
             [Event::Deoptimises, Event::DeoptimisesThrowing].map(|it| self.happens(statement, it));
-        let (handler, offset) =
-            (Word::Code(self.nmethod.deopt_handler), self.nmethod.original_pc_offset.into());
+        let (handler, offset) = (Word::Code(label), self.nmethod.original_pc_offset.into());
         if returns || throws {
             let row = self.jvm.memory.add_words(&[handler, offset]);
             self.jvm.tabulate(Table::Invalidations, Word::Code(back), Word::Number(row));
             self.jvm.tabulate(Table::OriginalPcs, handler, offset);
         }
         if returns {
-            self.is_deoptimised = true;
+            self.deopt_handlers.push(label);
             self.add_unroll_block(statement, back, Table::UnrollBlocks, Routine::DeoptEntry(INVOKE_LENGTH));
         }
         if throws {
@@ -157,12 +176,18 @@ impl Body<'_, '_> {
                 self.emit(Op::Trap);
             }
         }
-        self.jvm.bind(self.nmethod.deopt_handler);
-        if self.is_deoptimised { self.deopt_handler() } else { self.emit(Op::Trap) }
+        for handler in [self.nmethod.deopt_handler].into_iter().chain(self.nmethod.method_handle_handler) {
+            self.jvm.bind(handler);
+            if self.deopt_handlers.contains(&handler) {
+                self.deopt_handler(handler)
+            } else {
+                self.emit(Op::Trap)
+            }
+        }
     }
 
     /// Enters the blob as if the instruction before the handler had called it.
-    fn deopt_handler(&mut self) {
+    fn deopt_handler(&mut self, label: Label) {
         let (m, is_optimised, jvm) = (self.jvm.m, self.is_optimised(), &mut *self.jvm);
         match (m.arch, m.link) {
             (Arch::Aarch64, _) => jvm.encoded(AARCH64_LINK_HERE),
@@ -185,7 +210,7 @@ impl Body<'_, '_> {
                 jvm.emit(Op::Encoded(X86_BACK_OVER_CALL.into()));
             }
             _ => {
-                jvm.emit(Op::AddressOf { to: m.scratch[0], label: self.nmethod.deopt_handler });
+                jvm.emit(Op::AddressOf { to: m.scratch[0], label });
                 jvm.push(&[m.scratch[0]]);
             }
         }

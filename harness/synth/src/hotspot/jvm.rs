@@ -132,6 +132,11 @@ impl<'a> Jvm<'a> {
         self.case.functions.get(method).is_some_and(|function| function.tier != Tier::Interpreted)
     }
 
+    /// The method through which method handles are called. It follows the class's own.
+    pub fn linker(&self) -> usize {
+        self.class.methods.len()
+    }
+
     pub fn is_native(&self, method: usize) -> bool {
         self.class.methods[method].is_native
     }
@@ -242,6 +247,7 @@ impl<'a> Jvm<'a> {
             Routine::Nmethod(function, osr, Part::Unverified) => {
                 self.check_inline_cache(Routine::Nmethod(function, osr, Part::Verified))
             }
+            Routine::Nmethod(method, ..) if method == self.linker() => self.link_to_target(),
             Routine::Nmethod(function, ..) if self.is_native(function) => self.native_wrapper(function),
             Routine::Nmethod(function, osr, _) => Body::lower_nmethod(self, function, osr)?,
         }

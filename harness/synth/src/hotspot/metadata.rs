@@ -7,7 +7,6 @@ use super::routine::{Adapter, Part, Routine};
 use super::stream::line_table;
 use crate::elf::DATA_ADDRESS;
 
-const CLASS_NAME: &str = "Case";
 const ACC_NATIVE: u64 = 0x100;
 const HAS_LINE_NUMBER_TABLE: u64 = 1;
 
@@ -37,16 +36,30 @@ impl Jvm<'_> {
     pub fn write_class(&mut self) {
         let (class, word) = (self.class, self.m.word as u64);
         self.addresses.cache = self.memory.allocate(2 * word * class.cache.len() as u64);
+        let own: Vec<_> = class.methods.iter().map(|method| (self.case.name(method.name), method)).collect();
+        self.add_class("Case", &own);
+        let linker = Method {
+            is_native: true,
+            parameters: 1,
+            locals: 1,
+            code: vec![],
+            lines: vec![],
+            ..class.methods[0]
+        };
+        self.add_class("java/lang/invoke/MethodHandle", &[("linkToVirtual", &linker)]);
+    }
+
+    fn add_class(&mut self, name: &str, methods: &[(&str, &Method)]) {
         // Index 0 is unused. Each method has a name and a signature.
-        let length = 1 + 2 * class.methods.len();
+        let (word, length) = (self.m.word as u64, 1 + 2 * methods.len());
         let pool = self.memory.instance("ConstantPool", length * word as usize);
-        let (holder, name) = (self.memory.instance("Klass", 0), self.add_symbol(CLASS_NAME));
+        let (holder, name) = (self.memory.instance("Klass", 0), self.add_symbol(name));
         self.memory.set("Klass", holder, &[("_name", name)]);
         let fields = [("_pool_holder", holder), ("_cache", self.addresses.cache), ("_length", length as u64)];
         self.memory.set("ConstantPool", pool, &fields);
-        for (method, index) in class.methods.iter().zip((1..).step_by(2)) {
+        for (&(name, method), index) in methods.iter().zip((1..).step_by(2)) {
             let signature = format!("({})V", "I".repeat(method.parameters as usize - 1));
-            for (text, index) in [(self.case.name(method.name), index), (&signature, index + 1)] {
+            for (text, index) in [(name, index), (&signature, index + 1)] {
                 let symbol = self.add_symbol(text);
                 self.memory.put(pool + self.memory.structs.size("ConstantPool") + index * word, word, symbol);
             }

@@ -14,7 +14,9 @@ use crate::emit::{Assembled, Label};
 /// `InvocationEntryBci`, and an offset that stands for none.
 const NONE: u64 = u64::MAX;
 const PC_DESC_SIZE: usize = 16;
-const REEXECUTE: u32 = 1;
+/// The flags of a PcDesc.
+pub(super) const REEXECUTE: u32 = 1;
+pub(super) const IS_METHOD_HANDLE_INVOKE: u32 = 2;
 /// The list of locals that every scope shares, and its offset: one value, which is
 /// a location, and an invalid one.
 const DEAD_LOCAL: [u32; 3] = [1, 0, 0];
@@ -36,6 +38,8 @@ pub(super) struct Nmethod {
     pub stubs: Label,
     pub exception_handler: Label,
     pub deopt_handler: Label,
+    /// The deopt handler for calls of method handles, if it makes any.
+    pub method_handle_handler: Option<Label>,
     /// Each PcDesc's pc, scope and flags.
     pcs: Vec<(Label, u32, u32)>,
     scopes: Stream,
@@ -67,6 +71,7 @@ impl Nmethod {
             stubs,
             exception_handler,
             deopt_handler,
+            method_handle_handler: None,
             pcs: Vec::new(),
             scopes,
             offsets: HashMap::new(),
@@ -75,7 +80,7 @@ impl Nmethod {
     }
 
     /// Adds a PcDesc for `places`, the outermost first.
-    pub fn describe(&mut self, jvm: &Jvm<'_>, pc: Label, places: &[Place], reexecutes: bool) {
+    pub fn describe(&mut self, jvm: &Jvm<'_>, pc: Label, places: &[Place], flags: u32) {
         let mut sender = 0;
         for &(method, bci) in places {
             sender = *self.offsets.entry((sender, (method, bci))).or_insert_with(|| {
@@ -92,7 +97,7 @@ impl Nmethod {
                 offset
             });
         }
-        self.pcs.push((pc, sender, if reexecutes { REEXECUTE } else { 0 }));
+        self.pcs.push((pc, sender, flags));
     }
 
     /// The sizes of its metadata, its scopes and its PcDescs.
@@ -170,6 +175,7 @@ impl Nmethod {
         let (blob, method) = (extent.blob, jvm.addresses.methods[self.method].method);
         let handler = |label| if self.tier == Tier::Native { 0 } else { code.address(label) - blob };
         let (verified, deopt) = (code.address(self.verified_entry), handler(self.deopt_handler));
+        let second_handler = self.method_handle_handler.map(handler);
         let level = match self.tier {
             Tier::Baseline => 3,
             Tier::Optimising => 4,
@@ -189,16 +195,18 @@ impl Nmethod {
             ("_exception_offset", handler(self.exception_handler)),
             ("_deoptimize_offset", deopt),
             ("_deopt_handler_offset", deopt),
-            ("_deoptimize_mh_offset", NONE),
-            ("_deopt_mh_handler_offset", NONE),
+            ("_deoptimize_mh_offset", second_handler.unwrap_or(NONE)),
+            ("_deopt_mh_handler_offset", second_handler.unwrap_or(NONE)),
             ("_orig_pc_offset", self.original_pc_offset as u64),
         ];
         jvm.memory.set("nmethod", blob, &fields);
-        jvm.memory.set(
-            "CompiledMethod",
-            blob,
-            &[("_method", method), ("_deopt_handler_begin", blob + deopt)],
-        );
+        let second_handler = second_handler.map_or(0, |offset| blob + offset);
+        let fields = [
+            ("_method", method),
+            ("_deopt_handler_begin", blob + deopt),
+            ("_deopt_mh_handler_begin", second_handler),
+        ];
+        jvm.memory.set("CompiledMethod", blob, &fields);
         let name = jvm.memory.string(if self.tier == Tier::Native { "native nmethod" } else { "nmethod" });
         let fields = [
             ("_name", name),

@@ -6,8 +6,10 @@ use framecheck_recording::Arch;
 use super::jvm::Jvm;
 use super::machine::{Machine, Version};
 use super::metadata::klass;
+use super::nmethod::Nmethod;
 use super::routine::{Adapter, Part, Routine};
 use super::vm::Vm;
+use crate::case::Tier;
 use crate::emit::{Op, Operand, Reg, Test};
 
 /// Words in the frame of a blob that saves every register.
@@ -146,6 +148,16 @@ impl Jvm<'_> {
     pub fn inline_cache_stub(&mut self, method: usize) {
         self.constant(self.m.inline_cache, self.addresses.methods[method].klass);
         self.jump(self.entry_from_compiled(method, Part::Unverified));
+    }
+
+    /// A method handle's linker is a native nmethod that only jumps on.
+    pub fn link_to_target(&mut self) {
+        let mut nmethod = Nmethod::new(self, self.linker(), Tier::Native, 0);
+        self.patchable_entry();
+        self.vtable_stub();
+        self.bind(nmethod.frame_complete);
+        nmethod.stubs = nmethod.frame_complete;
+        self.nmethods.insert((self.linker(), None), nmethod);
     }
 
     /// Calls the arraycopy stub.
