@@ -57,7 +57,8 @@ pub struct Line {
 pub struct CaseRun {
     /// One for each unwinder.
     pub outcomes: Vec<Outcome>,
-    /// The case's lines that have an instruction which never ran.
+    /// The case's lines that have a statement or an instruction which never ran. The
+    /// runtime's own code is line 0.
     pub idle_lines: Vec<u32>,
     /// Every instruction and piece of padding, in address order.
     pub listing: Vec<Line>,
@@ -125,7 +126,7 @@ pub fn run_case(
     };
     let (outcomes, verdicts): (Vec<_>, Vec<_>) = judge.finish(&[], &subject).into_iter().unzip();
     let idle = built.witness.notes.iter().zip(&ran).filter(|(note, ran)| !**ran && !note.role.is_dead());
-    let mut idle_lines: Vec<_> = idle.map(|(note, _)| note.line).collect();
+    let mut idle_lines: Vec<_> = idle.map(|(note, _)| note.line).chain(job.case.unreached_lines()).collect();
     idle_lines.sort_unstable();
     idle_lines.dedup();
     let listing =

@@ -104,6 +104,11 @@ fn an_expect_that_does_not_hold_fails_the_run() {
 #[test]
 fn code_that_never_ran_is_noted() {
     on_file("run", "a.kdl", format!("{HEART}fn unused {{ work 1 }}")).complains(0, "never ran, from line 8");
+    // This dialect generates no code for it.
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.kdl");
+    fs::write(&path, "fn main {\n  if after=1 {\n    work 1\n  }\n}").unwrap();
+    run(["run", path.to_str().unwrap(), "--runtime", "hotspot"]).complains(0, "never ran, from line 3");
 }
 
 #[test]
@@ -111,6 +116,9 @@ fn bad_usage_exits_2() {
     run(["run", "frames/laef"]).complains(2, "did you mean frames/leaf?");
     run(["run", "--runtime", "llvm@1"]).complains(2, "llvm@19");
     run(["run", "--unwinder", "nobody"]).complains(2, "frame-pointer");
+    if Arch::HOST != Arch::Arm {
+        run(["run", "frames/leaf", "--unwinder", "arm-heuristic"]).complains(2, "knows only arm");
+    }
     run(["run", "--jobs", "0"]).exits(2);
     run(["run", "--json", "/no/such/folder/out.json"]).complains(2, "cannot write /no/such/folder/out.json");
     run(["show", "frames"]).complains(2, "several cases");

@@ -12,6 +12,7 @@ use framecheck_native::Module;
 use framecheck_recording::{Arch, Frame, Image, Stop};
 use framecheck_synth::{Case, DIALECTS};
 use framecheck_trace::{Error, Seen, Stepper, step_image};
+use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 use support::{built_in, llvm_cases, run_on_host};
 
 fn image(case: &Case) -> Image {
@@ -107,6 +108,29 @@ fn cached_rules_do_not_outlive_their_code() {
     for file in llvm_cases() {
         for case in [file.parse().unwrap(), file.parse().unwrap().without_unwind_tables()] {
             assert!(run_on_host(&case, Kept(Arc::clone(&core))).outcomes[0].passed(), "{}", file.name);
+        }
+    }
+}
+
+/// An adapter gets no help from the file that libjvm.so would not give.
+#[test]
+fn a_jvms_generated_code_has_no_symbols_and_no_tables() {
+    let case = built_in("native/interpreted");
+    for (arch, dialect) in Arch::ALL
+        .into_iter()
+        .flat_map(|arch| DIALECTS.iter().filter(|it| it.runtime == "hotspot").map(move |it| (arch, it)))
+    {
+        let image = dialect.build(&case, arch).unwrap().image;
+        let file = object::File::parse(&*image.process.modules[0].file).unwrap();
+        let code: Vec<_> = file.sections().filter(|section| section.kind() == SectionKind::Text).collect();
+        let native = code[0].address()..code[0].address() + code[0].size();
+        let generated = image.instructions.iter().filter(|it| !native.contains(&it.address));
+        assert!(code.len() == 1 && generated.count() > 100);
+        assert!([".eh_frame", ".ARM.exidx"].iter().all(|name| file.section_by_name(name).is_none()));
+        for symbol in file.symbols() {
+            let is_table =
+                symbol.kind() == SymbolKind::Data && symbol.name().unwrap().starts_with("gHotSpotVM");
+            assert!(is_table || native.contains(&symbol.address()), "{symbol:?}");
         }
     }
 }

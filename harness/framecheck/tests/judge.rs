@@ -3,8 +3,9 @@
 mod support;
 
 use framecheck::unwinder::{Answer, Core, End, Unwinder};
-use framecheck::{Error, FrameCounts, Outcome};
-use framecheck_recording::Stop;
+use framecheck::{Error, FrameCounts, Job, Outcome, run_case};
+use framecheck_recording::{Arch, Stop};
+use framecheck_synth::DIALECTS;
 use support::{Spoiled, built_in, run_on_host};
 
 /// The outcome when every answer of two or more frames is spoiled.
@@ -59,6 +60,31 @@ fn inlined_frames_are_judged_apart_from_machine_frames() {
     assert_eq!(outcome.frames.exact, outcome.stops);
     assert!(outcome.inlined.wrong > 0 && outcome.values.wrong == 0 && !outcome.passed());
     assert_eq!(outcome.failures[0].aspect, "inlined");
+}
+
+/// The oracle knows an interpreter's position from execution, in the newest frame and
+/// in older ones, and in those that a deoptimisation has made.
+#[test]
+fn the_lines_of_interpreter_frames_are_judged() {
+    fn misplace<const FRAME: usize>(answer: &mut Answer) {
+        let scopes = answer.logical.as_mut().unwrap().scopes.iter_mut();
+        scopes.filter(|(frame, _)| *frame == FRAME).for_each(|(_, scope)| scope.position = Some(0));
+    }
+    let dialect = DIALECTS.iter().find(|dialect| dialect.to_string() == "hotspot@17").unwrap();
+    let spoilers: [(_, fn(&mut Answer), _); 3] = [
+        ("tiers/interpreted", misplace::<0>, "nop+"),
+        ("tiers/interpreted", misplace::<2>, "nop+"),
+        ("replacement/uncommon-trap", misplace::<3>, "UncommonTrapBlob+"),
+    ];
+    for (name, spoil, place) in spoilers {
+        let job = Job { name, case: &built_in(name), arch: Arch::HOST, dialect, detailed: false };
+        let outcome = run_case(job, &mut [Box::new(Spoiled::new(spoil))], &|| {}).unwrap().outcomes.remove(0);
+        assert_eq!(outcome.frames.exact, outcome.stops);
+        assert!(
+            outcome.failures.iter().any(|it| it.aspect == "inlined" && it.at.starts_with(place)),
+            "{name}"
+        );
+    }
 }
 
 /// The core, with its preserved registers frozen at the newest frame's values.

@@ -14,8 +14,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, process};
 
-use framecheck::unwinder::Target;
+use framecheck::unwinder::{Core, Target, Unwinder};
+use framecheck::{Job, run_case};
 use framecheck_core::{Cache, Runtime, Walk};
+use framecheck_hotspot::HotSpot;
 use framecheck_llvm::{Kinds, Llvm};
 use framecheck_native::{Module, Native, SignalContext};
 use framecheck_recording::{Arch, Frame, Image, Memory, Registers};
@@ -50,7 +52,8 @@ static ALLOCATOR: Strict = Strict;
 /// All that is set up before the first signal.
 struct Profiler {
     arch: framecheck_core::Arch,
-    llvm: Llvm,
+    /// The adapter for the generated code.
+    jit: Box<dyn Runtime>,
     native: Native,
     cache: Cache,
 }
@@ -60,18 +63,22 @@ impl Profiler {
         let file = &image.process.modules[0].file;
         let (module, mut llvm) = (Arc::new(Module::parse(file, 0).unwrap()), Llvm::default());
         llvm.attach(&module, file, 0, &Kinds::default()).unwrap();
-        Self { arch: module.arch(), llvm, native: [module].into_iter().collect(), cache: Cache::new() }
+        let jit: Box<dyn Runtime> = match HotSpot::attach(file, 0, &Target(&image.data)).unwrap() {
+            Some(jvm) => Box::new(jvm),
+            None => Box::new(llvm),
+        };
+        Self { arch: module.arch(), jit, native: [module].into_iter().collect(), cache: Cache::new() }
     }
 
     fn walk(&mut self, context: &[u8], memory: &dyn Memory, frames: &mut [Frame]) -> usize {
         FORBIDDEN.store(true, Ordering::Relaxed);
-        let (memory, runtimes): (_, [&dyn Runtime; 2]) = (Target(memory), [&self.llvm, &self.native]);
+        let (memory, runtimes): (_, [&dyn Runtime; 2]) = (Target(memory), [&*self.jit, &self.native]);
         let top = SignalContext::new(self.arch, context).unwrap().context();
         let mut walk = Walk::new(self.arch, &runtimes, &memory, &mut self.cache, top);
         let mut depth = 0;
         while let Ok(Some(frame)) = walk.next_frame() {
             frames[depth] = Frame { pc: frame.context.pc.address.0, sp: frame.sp.0 };
-            let _ = self.llvm.scopes(&memory, frame, &mut |_| {});
+            let _ = self.jit.scopes(&memory, frame, &mut |_| {});
             depth += 1;
         }
         depth
@@ -140,6 +147,40 @@ fn every_sample_equals_the_truth() {
         inside(Role::Epilogue)
     );
     assert!(inside(Role::Prologue) > 0 && inside(Role::Epilogue) > 0);
+}
+
+const JAVA: &str = "
+    fn main { loop ROUNDS { try { call slow via=itable }; call fast } }
+    fn slow tier=interpreted { loop 2 osr=1 { call bridge }; throw }
+    fn bridge tier=native saves=2 { call fast }
+    fn fast { inline helper { call culprit; work 1 } }
+    fn culprit tier=baseline { invalidate }";
+
+/// In a handover either of two stacks is right, so samples are compared with the
+/// answers at stops, which are judged first.
+fn a_jvm_is_sampled_as_it_is_stepped() {
+    let dialect = DIALECTS.iter().rfind(|dialect| dialect.runtime == "hotspot").unwrap();
+    let [short, long] =
+        ["7", "60000"].map(|rounds| Case::parse("test", &JAVA.replace("ROUNDS", rounds)).unwrap());
+    let job = Job { name: "test", case: &short, arch: Arch::HOST, dialect, detailed: false };
+    assert!(run_case(job, &mut [Box::new(Core::default())], &|| {}).unwrap().outcomes[0].passed());
+    let [short, long] = [short, long].map(|case| dialect.build(&case, Arch::HOST).unwrap().image);
+    assert_eq!(short.instructions, long.instructions);
+
+    let (mut core, mut stacks) = (Core::default(), HashSet::new());
+    let mut visit = |seen: Seen<'_>| {
+        core.attach(&seen.stop).unwrap();
+        stacks.insert(core.unwind(&seen.stop).frames);
+        ControlFlow::Continue(())
+    };
+    step_image(&short, Stepper::InProcess, &mut visit).unwrap();
+    let mut profiler = Profiler::attach(&long);
+    let mut walker = |context: &mut [u8], memory: &dyn Memory, frames: &mut [Frame]| {
+        profiler.walk(context, memory, frames)
+    };
+    let samples = sample_image(&long, Duration::from_micros(300), 2000, &mut walker).unwrap();
+    assert!(samples.iter().all(|sample| stacks.contains(&sample.frames)));
+    assert!(samples.iter().map(|sample| sample.registers.pc).collect::<HashSet<_>>().len() > 20);
 }
 
 fn an_allocation_in_the_handler_is_fatal() {
@@ -249,6 +290,7 @@ fn main() {
     trials.add(name("every-sample-equals-the-truth"), &[], move || {
         with_one_instruction_per_block(&name("every-sample-equals-the-truth"), every_sample_equals_the_truth)
     });
+    trials.add(name("a-jvm-is-sampled-as-it-is-stepped"), &[], a_jvm_is_sampled_as_it_is_stepped);
     trials.add(name("an-allocation-in-the-handler-is-fatal"), &[], an_allocation_in_the_handler_is_fatal);
     trials.add(name("a-context-reads-as-the-kernel-wrote-it"), &[], a_context_reads_as_the_kernel_wrote_it);
     trials

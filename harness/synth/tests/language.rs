@@ -36,6 +36,48 @@ fn each_mistake_is_named_at_its_line() {
 }
 
 #[test]
+fn mistakes_about_tiers_and_exceptions_are_named_at_their_lines() {
+    refuses("\nfn main tier=optimizing", 2, "`tier` cannot have this value");
+    refuses("fn main {\n  call f via=vtable indirect=#true\n}\nfn f", 2, "only one of");
+    refuses("fn main {\n  work 1\n  catch { }\n}", 3, "must follow a `try`");
+    refuses("fn main {\n  call f\n}\nfn f {\n  throw\n}", 5, "nothing catches");
+    refuses("fn main {\n  try { throw }\n  catch { throw }\n}", 3, "nothing catches");
+    refuses("fn main {\n  try { throw\n work 1 }\n}", 3, "can never run");
+    refuses("fn main {\n  loop 2 osr=2 { }\n}", 2, "less than the loop's count");
+    refuses("fn main {\n  loop 2 tier=baseline { }\n}", 2, "needs `osr=N`");
+    refuses("fn main {\n  loop 2 osr=1 tier=native { }\n}", 2, "`tier` cannot have this value");
+    refuses("fn main {\n  inline f { loop 2 osr=1 { } }\n}", 2, "an `inline` cannot use `osr`");
+    refuses("fn main {\n  inline f { invalidate }\n}", 2, "an `inline` cannot use `invalidate`");
+    refuses("fn main tier=native {\n  deoptimise\n}", 2, "a native function cannot");
+}
+
+#[test]
+fn a_throw_lands_in_the_nearest_try_and_leaves_its_frames_behind() {
+    let text = "fn main { try { inline a { call f } }; catch { work 1 } }\n\
+        fn f { try { inline b { throw } }; catch { work 1; throw } }\n\
+        expect in=f f a main\nexpect in=main main";
+    assert!(Case::parse("test.kdl", text).unwrap().unmet_expects().is_empty());
+}
+
+#[test]
+fn what_a_dialect_cannot_express_is_named_and_never_built() {
+    let long_method = "fn main tier=interpreted {\n  work 40000\n}";
+    let obstacles = [
+        ("llvm", "fn main {\n  deoptimise\n}", "no interpreter"),
+        ("hotspot", "fn main {\n  alloca 8\n}", "fixed size"),
+        ("hotspot", long_method, "too long"),
+    ];
+    for (runtime, text, reason) in obstacles {
+        let case = Case::parse("test.kdl", text).unwrap();
+        for dialect in DIALECTS.iter().filter(|dialect| dialect.runtime == runtime) {
+            for error in [dialect.obstacle(&case).unwrap(), dialect.build(&case, Arch::HOST).unwrap_err()] {
+                assert!(error.line == 2 && error.message.contains(reason), "{error}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_case_that_would_not_end_is_refused() {
     refuses("fn main {\n  call main\n}", 2, "calls nest more than");
     refuses("fn main {\n  tail-call main\n}", 2, "runs for more than");

@@ -32,7 +32,7 @@ pub fn listing(lines: &[Line]) -> impl Display {
 /// The cases among `jobs` that their dialects cannot express, with the reasons.
 /// Dialects with the same list share it.
 pub fn not_applicable(jobs: &[Job<'_>]) -> impl Display + use<> {
-    let mut groups: Vec<(Vec<String>, Vec<(String, String)>)> = Vec::new();
+    let mut groups: Vec<(Vec<String>, Vec<_>)> = Vec::new();
     for cell in jobs.chunk_by(|a, b| a.arch == b.arch && std::ptr::eq(a.dialect, b.dialect)) {
         let dialect = cell[0].dialect.to_string();
         if groups.iter().any(|(dialects, _)| dialects.contains(&dialect)) {

@@ -74,6 +74,13 @@ impl Case {
         &self.unmet
     }
 
+    /// The lines of the statements that never run. A dialect may leave those out.
+    pub fn unreached_lines(&self) -> impl Iterator<Item = u32> {
+        self.statements()
+            .filter(|statement| !self.profile.is_reached(statement.site))
+            .map(|statement| statement.line)
+    }
+
     /// The same case, with no function in an unwind table.
     #[must_use]
     pub fn without_unwind_tables(mut self) -> Self {

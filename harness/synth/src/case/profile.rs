@@ -59,6 +59,10 @@ impl Profile {
         }
     }
 
+    pub(super) fn is_reached(&self, site: Site) -> bool {
+        !self.0[site.0].is_empty()
+    }
+
     pub fn has(&self, site: Site, mode: Mode, event: Event) -> bool {
         self.0[site.0].iter().any(|(known, events)| *known == mode && events & 1 << event as u16 != 0)
     }
