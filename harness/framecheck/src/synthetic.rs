@@ -100,9 +100,8 @@ pub fn run_case(
         ran[observed.index] = true;
         if let Some(answer) = answer {
             if details.rules.is_empty() {
-                // The listing also names code that never runs.
-                let traps = built.witness.notes.iter().filter(|note| note.role == Role::Trap);
-                traps.for_each(|note| judge.names.note(&seen.stop, note.address));
+                // The listing also names code that has yet to run, or never does.
+                built.witness.notes.iter().for_each(|note| judge.names.note(&seen.stop, note.address));
             }
             details.rules.entry(observed.index).or_insert_with(|| judge.unwinders[0].explain(&seen.stop));
             details.note(&built, &observed, &answer, &judge.names, &functions);
