@@ -81,11 +81,14 @@ impl Jvm<'_> {
     }
 
     /// Where the deoptimisation blob has the offsets of its entries. vmStructs
-    /// lists only the first, and in JDK 8 none.
+    /// lists only the first. JDK 8's lists none, but shows where the fields of another
+    /// subclass start, in the padding at the end of a `CodeBlob`.
     fn deopt_entries(&self) -> u64 {
         let structs = &self.memory.structs;
         let listed = structs.field("DeoptimizationBlob::_unpack_offset").and_then(|field| field.offset);
-        listed.unwrap_or(structs.size("CodeBlob"))
+        listed.unwrap_or_else(|| {
+            (structs.offset("RuntimeStub::_caller_must_gc_arguments") as u64).next_multiple_of(4)
+        })
     }
 
     fn header_size(&self, kind: Kind) -> u64 {
