@@ -28,4 +28,4 @@ pub use image::{Stepper, step_image};
 pub use in_process::{Sample, Walker, sample_image};
 pub use program::{Launch, Start, step_program};
 pub use ptrace::{Attached, Thread};
-pub use truth::{Base, Confirmed, Era, Event, Handover, Seen, Stack, Visit};
+pub use truth::{Base, Confirmed, Era, Event, Handover, Origin, Seen, Stack, Visit};

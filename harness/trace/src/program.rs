@@ -14,7 +14,7 @@ use crate::gdbstub::GdbStub;
 use crate::host::arch_of_file;
 use crate::loaded::Loaded;
 use crate::ptrace::Ptrace;
-use crate::truth::Truth;
+use crate::truth::{Origin, Truth};
 use crate::{Ending, Era, Error, Visit};
 
 /// The truth follows a program from its entry for this many instructions. If
@@ -197,8 +197,14 @@ impl Session {
         self.refresh()?;
         let sp = self.frame().sp;
         let stack = self.debugger.mappings()?.into_iter().find(|mapping| mapping.range.contains(&sp));
-        let on_stack = |origin: &u64| stack.is_some_and(|stack| (sp..=stack.range.end).contains(origin));
-        self.truth.restart(self.debugger.origin().filter(on_stack));
+        // QEMU does not say where a later thread began. It is taken to be on its own stack.
+        let origin = stack.and_then(|stack| match self.debugger.origin() {
+            Some(first) => {
+                (sp..=stack.range.end).contains(&first).then_some(Origin { lowest: first, highest: first })
+            }
+            None => Some(Origin { lowest: sp, highest: stack.range.end }),
+        });
+        self.truth.restart(origin);
         Ok(())
     }
 

@@ -50,6 +50,9 @@ pub fn arch_of(file: &object::File<'_>) -> Result<Arch, AttachError> {
 /// The length of the C library's start-up code on arm, which has no table, and no
 /// symbol in a stripped file (`sysdeps/arm/start.S`, glibc 2.36).
 const ARM_START: u64 = 44;
+/// The same for the code at which a new thread starts, which follows the end of the
+/// symbol `clone` (`sysdeps/unix/sysv/linux/arm/clone.S`).
+const ARM_THREAD_START: u64 = 16;
 
 /// The symbols and unwind tables of one loaded ELF file.
 ///
@@ -65,8 +68,8 @@ pub struct Module {
     /// The procedure linkage tables, which only x86_64 linkers describe, each with
     /// the length of its header.
     linkage: Vec<(Range<Address>, u64)>,
-    /// The function at which the process starts, if this file has it.
-    start: Option<Range<Address>>,
+    /// The code at which the process and its threads start, if this file has it.
+    starts: [Option<Range<Address>>; 2],
     cookie: u64,
 }
 
@@ -112,6 +115,12 @@ impl Module {
             Some(start) => (start.address == entry).then(|| piece.extent.clone()),
             None => (abi.arch == Arch::Arm).then(|| entry..Address(entry.0.saturating_add(ARM_START))),
         });
+        let is_libc =
+            abi.arch == Arch::Arm && symbols.iter().any(|symbol| symbol.name == "gnu_get_libc_version");
+        let clone = symbols.iter().find(|symbol| is_libc && symbol.name == "clone");
+        let after_clone = clone.map(|clone| clone.start.0.saturating_add(clone.size));
+        let starts =
+            [start, after_clone.map(|end| Address(end)..Address(end.saturating_add(ARM_THREAD_START)))];
         let mut called = Vec::new();
         if let Some(text) =
             file.section_by_name(".text").filter(|_| abi.arch == Arch::Arm && file.symbol_table().is_none())
@@ -128,8 +137,8 @@ impl Module {
                 known.map(|(start, mode)| Pc { mode, ..Pc::interrupted(start) }),
             );
         }
-        let cookie = FixedState::with_seed(bias).hash_one((&eh_frame.bytes, &exidx, &start));
-        Ok(Self { abi, symbols, eh_frame, exidx, pieces, called, linkage, start, cookie })
+        let cookie = FixedState::with_seed(bias).hash_one((&eh_frame.bytes, &exidx, &starts));
+        Ok(Self { abi, symbols, eh_frame, exidx, pieces, called, linkage, starts, cookie })
     }
 
     /// The instruction set of the file.
@@ -192,7 +201,7 @@ impl Runtime for Module {
     }
 
     fn landmark(&self, _memory: &dyn Memory, pc: Pc) -> Result<Option<Rule>, Error> {
-        if self.start.as_ref().is_some_and(|start| start.contains(&pc.inside())) {
+        if self.starts.iter().flatten().any(|start| start.contains(&pc.inside())) {
             return Ok(Some(Rule::Outermost));
         }
         match self.fde_at(pc) {

@@ -110,7 +110,7 @@ fn meets_the_bar(jdk: Jdk, workload: &Workload) {
     let argument = (workload.class == "Native").then(|| library(&build, jdk.arch, "native"));
     let stops = if is_thorough() && is_native { FULL } else { workload.stops };
     let mut last = String::new();
-    for wait in if is_native { ["3", "6", "12", "24"] } else { ["20", "40", "80", "160"] } {
+    for wait in if is_native { ["3", "6", "12", "24"] } else { ["10", "20", "40", "80"] } {
         let mut command = framecheck();
         command.args(["trace", "--json", &json, "--after", wait, "--stops", &stops.to_string(), "--"]);
         command
@@ -118,7 +118,7 @@ fn meets_the_bar(jdk: Jdk, workload: &Workload) {
             .args(workload.flags)
             .args(["-cp", &classes, workload.class])
             .args(&argument);
-        let ran = Ran::of(command.envs((!is_native).then(|| ("QEMU_LD_PREFIX", jdk.root()))));
+        let ran = Ran::of(&mut command);
         assert!(ran.status < 2, "{}{}", ran.stdout, ran.stderr);
         let result = &serde_json::from_slice::<Value>(&fs::read(&json).unwrap()).unwrap()["results"][0];
         let [exact, truncated, unknown] =

@@ -20,7 +20,7 @@ use self::damage::Damage;
 pub use self::event::Event;
 use self::jvm::Jvm;
 use self::signal::Saved;
-pub use self::stack::{Base, Confirmed, Era, Stack};
+pub use self::stack::{Base, Confirmed, Era, Origin, Stack};
 use crate::decode::{Decoded, Kind};
 use crate::{Decoder, Error};
 
@@ -123,7 +123,7 @@ impl Truth {
 
     /// Forgets all, since the thread ran unseen. `origin` is its first stack
     /// pointer.
-    pub fn restart(&mut self, origin: Option<u64>) {
+    pub fn restart(&mut self, origin: Option<Origin>) {
         self.recent.clear();
         self.landings.clear();
         self.begin_era(origin);
@@ -296,19 +296,19 @@ impl Truth {
     }
 
     /// The thread's first stack pointer, if it is known to be on that stack.
-    fn origin(&self) -> Option<u64> {
+    fn origin(&self) -> Option<Origin> {
         self.eras.last()?.origin
     }
 
     /// Gives up the older frames, which are changing unseen. Returns the thread's first
     /// stack pointer.
-    fn disown_era(&mut self) -> Option<u64> {
+    fn disown_era(&mut self) -> Option<Origin> {
         let origin = self.eras.last_mut().and_then(|era| era.origin.take());
         self.begin_era(None);
         origin
     }
 
-    fn begin_era(&mut self, origin: Option<u64>) {
+    fn begin_era(&mut self, origin: Option<Origin>) {
         self.stack = Stack::new(Base::Older { era: self.eras.len(), returned: 0 });
         self.eras.push(Era { confirmed: Vec::new(), origin });
     }
@@ -386,7 +386,7 @@ impl Truth {
                 let above_all = left.iter().all(|(frame, _)| frame.sp < here.sp);
                 let origin = match self.stack.base {
                     Base::Older { era, .. } => {
-                        self.eras[era].origin.filter(|origin| above_all && here.sp < *origin)
+                        self.eras[era].origin.filter(|origin| above_all && here.sp < origin.highest)
                     }
                     Base::Outermost => None,
                 };

@@ -45,20 +45,29 @@ impl From<Frame> for Confirmed {
     }
 }
 
+/// Bounds on a thread's first stack pointer. They are equal where it is known.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    pub(crate) lowest: u64,
+    pub(crate) highest: u64,
+}
+
 /// What hindsight has shown of some frames that were there before we looked.
 #[derive(Clone, Debug, Default)]
 pub struct Era {
     /// Those that were seen to return, newest first.
     pub confirmed: Vec<Confirmed>,
     /// The thread's first stack pointer, if they are on its own stack.
-    pub origin: Option<u64>,
+    pub origin: Option<Origin>,
 }
 
 impl Era {
     /// Whether `frame` can be the outermost. Start-up code pushes a few words
     /// before its first call; the function that it calls takes more.
     pub fn can_end_at(&self, frame: Frame) -> bool {
-        self.origin.is_none_or(|origin| frame.sp.abs_diff(origin) <= 64)
+        self.origin.is_none_or(|origin| {
+            (origin.lowest.saturating_sub(64)..=origin.highest.saturating_add(64)).contains(&frame.sp)
+        })
     }
 }
 

@@ -87,6 +87,8 @@ pub(crate) struct Instruction {
     pub flow: Flow,
     /// On arm, the target of a direct call.
     pub callee: Option<Place>,
+    /// On arm, a register that is added to the pc, and what the pc reads as.
+    pub adds_pc: Option<(Reg, u32)>,
     /// On arm, the values of NZCV at which it runs, one bit for each.
     pub condition: Option<u16>,
 }
@@ -103,7 +105,7 @@ struct Access<'a> {
 
 impl Instruction {
     fn new(next: Place) -> Self {
-        Self { next, ops: ArrayVec::new(), flow: Flow::Next, callee: None, condition: None }
+        Self { next, ops: ArrayVec::new(), flow: Flow::Next, callee: None, adds_pc: None, condition: None }
     }
 
     fn push(&mut self, op: Op) {

@@ -6,7 +6,7 @@ use framecheck_recording::{Frame, Stop};
 use super::Jvm;
 use super::code_map::Kind as Code;
 use crate::decode::Kind;
-use crate::truth::{Event, Step, Truth};
+use crate::truth::{Event, Origin, Step, Truth};
 
 /// A skeleton keeps its caller's stack pointer within this many words of it.
 const SEARCHED: u64 = 4;
@@ -20,7 +20,7 @@ pub(super) enum Rebuild {
     Filling(Vec<Skeleton>),
     /// It began before the trace, and no frame can be followed until it ends. This is
     /// the thread's first stack pointer.
-    Unseen(Option<u64>),
+    Unseen(Option<Origin>),
 }
 
 /// A new frame, and the words in which the blob put its pc and stack pointer. The VM

@@ -125,6 +125,7 @@ impl Lifter {
 
     fn combine(&mut self, to: u32, left: u32, right: u32, subtract: bool) {
         if [to, left, right].contains(&PC) {
+            self.out.adds_pc = (to != PC && !subtract).then(|| (reg(left.min(right)), self.pc));
             self.clobber(to);
         } else {
             self.out.push(Op::Combine { to: reg(to), left: reg(left), right: reg(right), subtract });
