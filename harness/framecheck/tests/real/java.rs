@@ -113,11 +113,15 @@ fn meets_the_bar(jdk: Jdk, workload: &Workload) {
     for wait in if is_native { ["3", "6", "12", "24"] } else { ["10", "20", "40", "80"] } {
         let mut command = framecheck();
         command.args(["trace", "--json", &json, "--after", wait, "--stops", &stops.to_string(), "--"]);
-        command
-            .arg(jdk.tool("java"))
-            .args(workload.flags)
-            .args(["-cp", &classes, workload.class])
-            .args(&argument);
+        command.arg(jdk.tool("java"));
+        if !is_native {
+            // At each step QEMU visits every page that the program has reserved.
+            command
+                .args(["-Xmx32m", "-XX:MaxMetaspaceSize=32m"])
+                .env("MALLOC_ARENA_MAX", "1")
+                .env("QEMU_LD_PREFIX", jdk.root());
+        }
+        command.args(workload.flags).args(["-cp", &classes, workload.class]).args(&argument);
         let ran = Ran::of(&mut command);
         assert!(ran.status < 2, "{}{}", ran.stdout, ran.stderr);
         let result = &serde_json::from_slice::<Value>(&fs::read(&json).unwrap()).unwrap()["results"][0];
