@@ -23,10 +23,11 @@ pub fn run_program(
     unwinders: &mut [Box<dyn Unwinder>],
     on_stop: &dyn Fn(),
 ) -> Result<(Ending, Vec<Outcome>), Error> {
+    // A real program has no witness of its inlined frames.
+    unwinders.iter_mut().for_each(|unwinder| unwinder.frames_only());
     let (mut judge, mut failure) = (Judge::new(unwinders, Handover::HINDSIGHT), None);
     let (ending, eras) = step_program(launch, &mut |seen| {
         on_stop();
-        // A real program has no witness of its inlined frames.
         failure = judge.hear(&seen, Logical::default()).err();
         if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;

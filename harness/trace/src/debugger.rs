@@ -1,13 +1,10 @@
 //! Control of another process, whatever the means.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use foldhash::fast::FixedState;
 use framecheck_recording::{Arch, Memory, Registers, Segment};
 
 use crate::Error;
@@ -116,34 +113,3 @@ pub(crate) fn entry_in(arch: Arch, vector: &[u8]) -> Result<u64, Error> {
 }
 
 const AT_ENTRY: u64 = 9;
-const BLOCK: usize = 1024;
-type Block = Box<[u8; BLOCK]>;
-
-/// Memory at one stop. Each block is fetched once, so small reads are cheap.
-pub(crate) struct Fetched<'a> {
-    source: &'a dyn Memory,
-    blocks: RefCell<HashMap<u64, Option<Block>, FixedState>>,
-}
-
-impl<'a> Fetched<'a> {
-    pub fn new(source: &'a dyn Memory) -> Self {
-        Self { source, blocks: RefCell::default() }
-    }
-}
-
-impl Memory for Fetched<'_> {
-    fn read(&self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
-        let mut blocks = self.blocks.borrow_mut();
-        while !buffer.is_empty() {
-            let offset = (address % BLOCK as u64) as usize;
-            let block = blocks.entry(address - offset as u64).or_insert_with_key(|start| {
-                let mut block = Box::new([0; BLOCK]);
-                self.source.read(*start, &mut block[..]).map(|()| block)
-            });
-            let part = buffer.split_off_mut(..buffer.len().min(BLOCK - offset))?;
-            part.copy_from_slice(&block.as_ref()?[offset..][..part.len()]);
-            address = address.checked_add(part.len() as u64)?;
-        }
-        Some(())
-    }
-}

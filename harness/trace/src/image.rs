@@ -10,8 +10,9 @@ use framecheck_recording::{Arch, Image, Memory, Registers, Stop};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::Decoder;
-use crate::debugger::{Debugger, Event, Fetched};
+use crate::debugger::{Debugger, Event};
 use crate::error::Doing;
+use crate::fetched::Fetched;
 use crate::gdbstub::GdbStub;
 use crate::host::emulator;
 use crate::poison::{self, Reaper};
@@ -93,7 +94,7 @@ fn run_under(debugger: &mut dyn Debugger, image: &Image, sink: &mut Sink<'_>) ->
         let registers = debugger.registers()?;
         let dead = reaper.dead(&registers, debugger);
         poison(debugger, dead)?;
-        let memory = Fetched::new(debugger);
+        let memory = Fetched::new(debugger, None);
         if !sink(&registers, &memory)? {
             return Ok(());
         }

@@ -10,6 +10,7 @@
 mod debugger;
 mod decode;
 mod error;
+mod fetched;
 mod gdbstub;
 mod host;
 mod image;

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::ops::Range;
 use std::sync::Arc;
 
 use framecheck_recording::{Memory, Module, Process};
 use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
 
 use crate::debugger::{Backing, Mapping};
+use crate::fetched::Constant;
 use crate::host::link_base;
 
 pub(crate) struct Loaded {
@@ -15,28 +17,44 @@ pub(crate) struct Loaded {
     pub process: Arc<Process>,
     /// Each executable mapping, and the file in it.
     code: HashMap<Mapping, Option<Module>>,
+    /// The addresses of those mappings, in order, and whether each is the vDSO.
+    ranges: Vec<(Range<u64>, bool)>,
+    pub constant: Constant,
 }
 
 impl Loaded {
     pub fn new(process: Process) -> Self {
-        Self { process: Arc::new(process), code: HashMap::new() }
+        Self {
+            process: Arc::new(process),
+            code: HashMap::new(),
+            ranges: Vec::new(),
+            constant: Constant::default(),
+        }
     }
 
     /// Whether `pc` was executable at the last [`Loaded::refresh`].
     pub fn covers(&self, pc: u64) -> bool {
-        self.code.keys().any(|mapping| mapping.range.contains(&pc))
+        self.range_at(pc).is_some()
     }
 
     /// Whether `pc` is in the kernel's own image.
     pub fn is_vdso(&self, pc: u64) -> bool {
-        self.code.keys().any(|mapping| mapping.backing == Backing::Vdso && mapping.range.contains(&pc))
+        self.range_at(pc).is_some_and(|(_, is_vdso)| *is_vdso)
     }
 
-    pub fn refresh(&mut self, mappings: Vec<Mapping>, memory: &dyn Memory) {
+    fn range_at(&self, pc: u64) -> Option<&(Range<u64>, bool)> {
+        self.ranges
+            .get(self.ranges.partition_point(|(range, _)| range.end <= pc))
+            .filter(|(range, _)| range.contains(&pc))
+    }
+
+    pub fn refresh(&mut self, mut mappings: Vec<Mapping>, memory: &dyn Memory) {
+        // Under QEMU, what lies below the guest has wrapped around.
+        mappings.sort_by_key(|mapping| mapping.range.end);
         let mut before = std::mem::take(&mut self.code);
         let mut modules: Vec<Module> = Vec::new();
         let mut changed = false;
-        for mapping in mappings.into_iter().filter(|mapping| mapping.executable) {
+        for mapping in mappings.iter().filter(|mapping| mapping.executable).cloned() {
             let module = before.remove(&mapping).unwrap_or_else(|| {
                 let module = module_in(&mapping, memory);
                 changed |= module.is_some();
@@ -49,6 +67,10 @@ impl Loaded {
             modules.extend(module.clone().filter(is_new));
             self.code.insert(mapping, module);
         }
+        let code = mappings.iter().filter(|mapping| mapping.executable);
+        self.ranges = code.map(|mapping| (mapping.range.clone(), mapping.backing == Backing::Vdso)).collect();
+        self.constant =
+            Constant::new(&mappings, |mapping| self.code.get(mapping).is_some_and(Option::is_some));
         if changed || before.values().any(Option::is_some) {
             self.process = Arc::new(Process { modules, ..Process::clone(&self.process) });
         }

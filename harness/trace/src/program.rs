@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use framecheck_recording::{Arch, Frame, Process, RecordKind, Registers, Stop};
 
-use crate::debugger::{Debugger, Event, Fetched, Leap};
+use crate::debugger::{Debugger, Event, Leap};
 use crate::decode::Kind;
+use crate::fetched::Fetched;
 use crate::gdbstub::GdbStub;
 use crate::host::arch_of_file;
 use crate::loaded::Loaded;
@@ -136,7 +137,7 @@ impl Session {
     }
 
     fn observe(&mut self, visit: &mut Visit<'_>) -> Result<ControlFlow<()>, Error> {
-        let memory = Fetched::new(&*self.debugger);
+        let memory = Fetched::new(&*self.debugger, Some(&self.loaded.constant));
         let stop = Stop { process: &self.loaded.process, registers: &self.registers, memory: &memory };
         self.leap = self.truth.decoder.leap(&stop);
         self.truth.observe(stop, self.signalled).map(visit)

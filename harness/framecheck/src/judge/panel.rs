@@ -1,7 +1,8 @@
 //! One unwinder's score.
 
-use std::collections::HashMap;
 use std::rc::Rc;
+
+use foldhash::HashMap;
 
 use framecheck_recording::Frame;
 use framecheck_trace::{Era, Stack};

@@ -19,6 +19,7 @@ pub struct Core {
     native: Native,
     llvm: Llvm,
     hotspot: Option<HotSpot>,
+    frames_only: bool,
 }
 
 /// A stop's memory, as the core reads it.
@@ -83,6 +84,9 @@ impl Core {
             };
             let context = &frame.context;
             frames.push(Frame { pc: context.pc.address.0, sp: frame.sp.0 });
+            if self.frames_only {
+                continue;
+            }
             if let Some(owner) = frame.runtime {
                 // After a failure the scopes are short, and are judged as such.
                 let _ = runtimes[owner].scopes(&memory, frame, &mut |scope| {
@@ -104,7 +108,7 @@ impl Core {
                 );
             }
         };
-        Answer { frames, end, logical: Some(logical) }
+        Answer { frames, end, logical: (!self.frames_only).then_some(logical) }
     }
 
     /// The adapter's form of a list of record kinds.
@@ -155,6 +159,10 @@ impl Unwinder for Core {
             self.hotspot = Self::hotspot(stop)?;
         }
         Ok(())
+    }
+
+    fn frames_only(&mut self) {
+        self.frames_only = true;
     }
 
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer {

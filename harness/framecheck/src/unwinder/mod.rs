@@ -28,6 +28,9 @@ pub trait Unwinder {
         Ok(())
     }
 
+    /// Says that only machine frames will be judged, so that it may leave out the rest.
+    fn frames_only(&mut self) {}
+
     /// The stack at `stop`.
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer;
 

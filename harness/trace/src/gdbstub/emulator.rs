@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::Permissions;
-use std::io::{self, IoSliceMut, IsTerminal};
+use std::io::{self, IsTerminal};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -18,7 +18,7 @@ use framecheck_recording::Arch;
 use nix::errno::Errno;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, killpg};
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
@@ -80,13 +80,6 @@ impl Emulator {
 
     pub fn pid(&self) -> Pid {
         Pid::from_raw(self.0.id().cast_signed())
-    }
-
-    /// Reads QEMU's own memory, which is much faster than asking its stub.
-    pub fn read(&self, address: u64, buffer: &mut [u8]) -> nix::Result<()> {
-        let wanted = RemoteIoVec { base: address.try_into().map_err(|_| Errno::ENOSYS)?, len: buffer.len() };
-        let read = process_vm_readv(self.pid(), &mut [IoSliceMut::new(buffer)], &[wanted])?;
-        if read == wanted.len { Ok(()) } else { Err(Errno::EFAULT) }
     }
 
     /// Where QEMU has put the start of `program`.

@@ -6,7 +6,7 @@ mod remote;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::ops::Range;
+
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -16,8 +16,9 @@ use nix::sys::signal::{Signal, kill};
 
 use self::emulator::Emulator;
 use self::remote::{Remote, refusal};
-use crate::debugger::{BUSY_WINDOW, Backing, Debugger, Event, Leap, Mapping, entry_in};
+use crate::debugger::{BUSY_WINDOW, Debugger, Event, Leap, Mapping, entry_in};
 use crate::error::Doing;
+use crate::fetched::read_process;
 use crate::host::entry_offset;
 use crate::ptrace::requests;
 use crate::{Ending, Error, procfs};
@@ -30,13 +31,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// The most bytes in one packet.
 const CHUNK: usize = 1024;
 
-/// What is known of memory that cannot change without a system call.
-#[derive(Default)]
-struct Constant {
-    ranges: Vec<Range<u64>>,
-    reads: HashMap<(u64, usize), Vec<u8>>,
-}
-
 pub(crate) struct GdbStub {
     arch: Arch,
     remote: RefCell<Remote>,
@@ -47,14 +41,13 @@ pub(crate) struct GdbStub {
     /// QEMU's address of the guest's address 0.
     base: u64,
     is_guest: RefCell<HashMap<PathBuf, bool>>,
-    constant: RefCell<Constant>,
 }
 
 impl GdbStub {
     /// Starts `program`, stopped before its first instruction.
     pub fn start(arch: Arch, program: &Path, arguments: &[OsString]) -> Result<Self, Error> {
         let (emulator, stream) = Emulator::start(arch, program, arguments)?;
-        let (thread, first_thread, is_guest, constant) = Default::default();
+        let (thread, first_thread, is_guest) = Default::default();
         let mut this = Self {
             arch,
             remote: Remote::new(stream).into(),
@@ -63,7 +56,6 @@ impl GdbStub {
             first_thread,
             base: 0,
             is_guest,
-            constant,
         };
         this.remote.get_mut().send("?").doing("greet QEMU")?;
         this.await_stop()?;
@@ -71,7 +63,7 @@ impl GdbStub {
         let guest = this.entry()?.wrapping_sub(entry_offset(program).doing("read the program")?);
         this.base =
             this.emulator.host_address_of(program).doing("find the program in QEMU")?.wrapping_sub(guest);
-        this.mappings()?;
+
         Ok(this)
     }
 
@@ -142,14 +134,6 @@ impl GdbStub {
         }
         Ok(file)
     }
-
-    fn fetch(&self, address: u64, length: usize) -> Option<Vec<u8>> {
-        self.remote
-            .borrow_mut()
-            .ask_bytes(&format!("m{address:x},{length:x}"))
-            .ok()
-            .filter(|bytes| bytes.len() == length)
-    }
 }
 
 fn ending(event: Event) -> Option<Ending> {
@@ -158,7 +142,7 @@ fn ending(event: Event) -> Option<Ending> {
 
 impl Memory for GdbStub {
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        match self.emulator.read(address.wrapping_add(self.base), buffer) {
+        match read_process(self.emulator.pid(), address.wrapping_add(self.base), buffer) {
             // We are under QEMU ourselves, or in a sandbox that forbids the call.
             Err(Errno::ENOSYS | Errno::EPERM) => self.read_through_stub(address, buffer),
             read => read.ok(),
@@ -168,19 +152,11 @@ impl Memory for GdbStub {
 
 impl GdbStub {
     fn read_through_stub(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        let Constant { ranges, reads } = &mut *self.constant.borrow_mut();
-        for (chunk, index) in buffer.chunks_mut(CHUNK).zip(0..) {
-            let key @ (start, length) = (address.checked_add(index * CHUNK as u64)?, chunk.len());
-            if let Some(known) = reads.get(&key) {
-                chunk.copy_from_slice(known);
-                continue;
-            }
-            chunk.copy_from_slice(&self.fetch(start, length)?);
-            if ranges.iter().any(|range| range.contains(&start) && range.end - start >= length as u64) {
-                reads.insert(key, chunk.to_vec());
-            }
-        }
-        Some(())
+        buffer.chunks_mut(CHUNK).zip(0..).try_for_each(|(chunk, index)| {
+            let request = format!("m{:x},{:x}", address.checked_add(index * CHUNK as u64)?, chunk.len());
+            let bytes = self.remote.borrow_mut().ask_bytes(&request).ok()?;
+            (bytes.len() == chunk.len()).then(|| chunk.copy_from_slice(&bytes))
+        })
     }
 }
 
@@ -201,17 +177,8 @@ impl Debugger for GdbStub {
     }
 
     fn mappings(&self) -> Result<Vec<Mapping>, Error> {
-        let mappings = self
-            .emulator
-            .mappings(self.arch, self.base, &mut self.is_guest.borrow_mut())
-            .doing("list QEMU's mappings")?;
-        let constant =
-            mappings.iter().filter(|mapping| !mapping.writable && mapping.backing != Backing::Anonymous);
-        self.constant.replace(Constant {
-            ranges: constant.map(|mapping| mapping.range.clone()).collect(),
-            reads: HashMap::new(),
-        });
-        Ok(mappings)
+        let mappings = self.emulator.mappings(self.arch, self.base, &mut self.is_guest.borrow_mut());
+        mappings.doing("list QEMU's mappings")
     }
 
     fn registers(&self) -> Result<Registers, Error> {

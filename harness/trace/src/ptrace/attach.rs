@@ -16,7 +16,7 @@ use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
 
 use super::requests::{self, Status};
-use crate::debugger::Fetched;
+use crate::fetched::Fetched;
 use crate::loaded::Loaded;
 use crate::{Error, procfs};
 
@@ -97,7 +97,11 @@ impl Attached {
     }
 
     fn show<T>(&self, registers: &Registers, look: impl FnOnce(&Stop<'_>) -> T) -> T {
-        look(&Stop { process: &self.loaded.process, registers, memory: &Fetched::new(self) })
+        look(&Stop {
+            process: &self.loaded.process,
+            registers,
+            memory: &Fetched::new(self, Some(&self.loaded.constant)),
+        })
     }
 
     /// Its memory is gone once it has exited or has executed another program.

@@ -23,6 +23,7 @@ pub use self::attach::{Attached, Thread};
 use self::requests::Status;
 use crate::debugger::{BUSY_WINDOW, Debugger, Event, Leap, Mapping, entry_in};
 use crate::error::Doing;
+use crate::fetched::read_process;
 use crate::{Ending, Error, procfs};
 
 /// A process of ours. It reaps every child of the thread that makes it.
@@ -219,7 +220,7 @@ impl Drop for Ptrace {
 
 impl Memory for Ptrace {
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        self.memory.read_exact_at(buffer, address).ok()
+        read_process(self.current, address, buffer).ok()
     }
 }
 
