@@ -45,6 +45,15 @@ pub(crate) fn resolve(
 fn by_convention(analysis: &mut Analysis<'_>, pc: Pc, mut convention: Convention) -> Option<(Rule, Found)> {
     let (arrivals, usual) = (convention.arrivals.take(), convention.usual.take());
     analysis.convention = Some(convention);
+    if let Some(Rule::Layout(usual)) = usual.as_ref().filter(|_| arrivals.is_none()) {
+        // Far from any change to the frame, there is no need to run to the end of a long function.
+        let effort = core::mem::replace(&mut analysis.effort, EFFORT_TO_CHECK);
+        match analysis.run_ahead(pc) {
+            Some(layout) => return Some((Rule::Layout(layout), Found::RunAhead)),
+            None if !analysis.changed_frame => return Some((Rule::Layout(usual.clone()), Found::Published)),
+            None => analysis.effort = effort,
+        }
+    }
     let derived = arrivals
         .and_then(|arrivals| Some((analysis.follow_arrivals(pc, &arrivals)?, Found::FromEntry)))
         .or_else(|| Some((analysis.run_ahead(pc)?, Found::RunAhead)))

@@ -66,6 +66,7 @@ pub(crate) struct Methods {
     pool_holder: Field,
     /// In the constant pool from JDK 15, and before that in the class.
     file_index: [Option<Field>; 2],
+    class_pool: Option<Field>,
     class_name: Field,
     symbol_length: Field,
     symbol_body: u64,
@@ -89,6 +90,7 @@ impl Methods {
             pool_holder: tables.field(&["ConstantPool::_pool_holder"])?,
             file_index: ["ConstantPool::_source_file_name_index", "InstanceKlass::_source_file_name_index"]
                 .map(|name| tables.field(&[name]).ok()),
+            class_pool: tables.field(&["InstanceKlass::_constants"]).ok(),
             class_name: tables.field(&["Klass::_name"])?,
             symbol_length: tables.field(&["Symbol::_length"])?,
             symbol_body: tables.offset(&["Symbol::_body"])?,
@@ -119,7 +121,7 @@ impl HotSpot {
         let (methods, abi) = (&self.methods, self.port.java);
         let constant = methods.const_method.pointer(memory, Address(function))?;
         let pool = methods.constants.pointer(memory, constant)?;
-        let entry = |index: u64| {
+        let entry = |pool, index: u64| {
             let offset = index.saturating_mul(abi.word.into());
             methods.symbol(
                 memory,
@@ -127,16 +129,22 @@ impl HotSpot {
             )
         };
         let holder = methods.pool_holder.pointer(memory, pool)?;
+        // A method handle's linker has a pool of its own, with nothing but its names.
+        let class_pool = methods.class_pool.map_or(Ok(pool), |field| field.pointer(memory, holder))?;
         let file = methods
             .file_index
             .into_iter()
-            .zip([pool, holder])
+            .zip([class_pool, holder])
             .find_map(|(index, owner)| Some(index?.count(memory, owner)));
         Ok(Method {
             class: methods.symbol(memory, methods.class_name.pointer(memory, holder)?)?,
-            name: entry(methods.name_index.count(memory, constant)?)?,
-            signature: entry(methods.signature_index.count(memory, constant)?)?,
-            file: file.transpose()?.filter(|index| *index != 0).map(entry).transpose()?,
+            name: entry(pool, methods.name_index.count(memory, constant)?)?,
+            signature: entry(pool, methods.signature_index.count(memory, constant)?)?,
+            file: file
+                .transpose()?
+                .filter(|index| *index != 0)
+                .map(|index| entry(class_pool, index))
+                .transpose()?,
         })
     }
 

@@ -38,7 +38,12 @@ static WORKLOADS: &[Workload] = &[
     },
     workload("lambdas-and-method-handles", "Handles", &["[C2]", "[native wrappers]"]),
     workload("exceptions", "Exceptions", &["throw", "[ExceptionBlob]"]),
-    workload("reflection", "Reflection", &["[C2]", "throw"]),
+    workload("reflection-compiled", "Reflection", &["[C2]"]),
+    Workload {
+        flags: &["-Dsun.reflect.inflationThreshold=2147483647", "-Djdk.reflect.useNativeAccessorOnly=true"],
+        stops: 100_000,
+        ..workload("reflection-through-the-vm", "Reflection", &["libjava.so", ADAPTERS, "throw"])
+    },
     workload("library", "Library", &["[C2]"]),
     Workload {
         flags: &["-XX:TieredStopAtLevel=1"],

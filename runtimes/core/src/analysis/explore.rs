@@ -35,7 +35,7 @@ impl Analysis<'_> {
         self.workspace.blocks.clear();
         self.workspace.loads.clear();
         self.literals.clear();
-        self.lost_paths = false;
+        (self.lost_paths, self.changed_frame) = (false, false);
         self.budget = self.effort;
     }
 
@@ -88,6 +88,8 @@ impl Analysis<'_> {
             // Only a prologue pushes the link register. If a call has overwritten
             // it, that call never returns and this is the next function.
             let abi = self.home.abi;
+            self.changed_frame |= instruction.writes(abi.sp)
+                || abi.link.into_iter().chain([abi.fp]).any(|reg| instruction.stores(reg));
             let is_prologue = |link| state.get(link).is_none() && instruction.pushes(link, abi.sp);
             if self.convention.is_none() && abi.link.is_some_and(is_prologue) {
                 return Ok(());

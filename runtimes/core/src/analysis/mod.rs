@@ -61,6 +61,8 @@ pub(crate) struct Analysis<'a> {
     /// The latest exploration left the code by a jump that it could not follow,
     /// with a frame built. What runs there may come back with another frame.
     pub lost_paths: bool,
+    /// It moved the stack pointer, or saved the frame pointer or the link register.
+    pub changed_frame: bool,
     /// What the runtime vouches for, if the code does not follow C's convention.
     pub convention: Option<Convention>,
     /// Where the stack pointer gets a new name, even if it has a known value.
@@ -85,6 +87,7 @@ impl<'a> Analysis<'a> {
             effort: 100_000,
             budget: 0,
             lost_paths: false,
+            changed_frame: false,
             convention: None,
             renamed: ArrayVec::new(),
             literals: ArrayVec::new(),

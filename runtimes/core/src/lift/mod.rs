@@ -152,7 +152,11 @@ impl Instruction {
 
     /// Whether it pushes `reg`, as a prologue does.
     pub fn pushes(&self, reg: Reg, sp: Reg) -> bool {
-        self.writes(sp) && self.ops.iter().any(|op| matches!(op, Op::Store { from, .. } if *from == reg))
+        self.writes(sp) && self.stores(reg)
+    }
+
+    pub fn stores(&self, reg: Reg) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Store { from, .. } if *from == reg))
     }
 
     /// Whether it may give `reg` a new value.
