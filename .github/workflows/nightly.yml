@@ -1,5 +1,5 @@
-# Every architecture by every runtime, both ARM targets through cross, and real arm64
-# hardware. ci/nightly runs the same jobs locally.
+# Every architecture by every runtime, both ARM targets through cross, and every JDK on x86_64
+# and on real arm64 hardware. ci/nightly runs the same jobs locally.
 name: Nightly
 on:
   schedule:
@@ -18,7 +18,7 @@ jobs:
       # ci/nightly lists the same.
       matrix:
         arch: [x86_64, aarch64, arm]
-        runtime: [llvm]
+        runtime: [llvm, hotspot]
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
@@ -39,9 +39,13 @@ jobs:
       - uses: ./.github/actions/prepare
       - run: ci/nightly cross ${{ matrix.arch }}
 
-  native-arm64:
-    runs-on: ubuntu-24.04-arm
-    timeout-minutes: 120
+  native:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare

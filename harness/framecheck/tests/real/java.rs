@@ -9,7 +9,7 @@ use crate::build::Build;
 use crate::jdk::{Jdk, classes, is_thorough, library};
 use crate::support::{Ran, Trials, framecheck, results};
 
-/// Stops in a nightly trial. Others take only as many as their mechanism needs.
+/// Stops in a nightly trial of JDK 17. Others take only as many as their mechanism needs.
 const FULL: u64 = 200_000;
 const BRIEF: u64 = 40_000;
 
@@ -113,7 +113,7 @@ fn meets_the_bar(jdk: Jdk, workload: &Workload) {
     let (build, is_native) = (Build::new(jdk.arch), jdk.arch == Arch::HOST);
     let (json, classes) = (build.path("results.json"), classes(&build, &[workload.class]));
     let argument = (workload.class == "Native").then(|| library(&build, jdk.arch, "native"));
-    let stops = if is_thorough() && is_native { FULL } else { workload.stops };
+    let stops = if is_thorough() && is_native && jdk.version == 17 { FULL } else { workload.stops };
     let mut last = String::new();
     for wait in if is_native { ["3", "6", "12", "24"] } else { ["10", "20", "40", "80"] } {
         let mut command = framecheck();
@@ -142,12 +142,11 @@ fn meets_the_bar(jdk: Jdk, workload: &Workload) {
         );
         assert_eq!([&result["runtime"], &result["version"]], ["hotspot", &jdk.version.to_string()]);
         if workload.shows.iter().all(|wanted| has_shown(result, wanted)) {
-            let (arch, version, name, instructions) =
-                (jdk.arch, jdk.version, workload.name, &result["instructions"]);
-            return println!(
-                "{arch} jdk{version} {name}: {} {instructions} {}",
-                result["frames"], result["handover"]
-            );
+            let distinct: u64 = result["instructions"].as_object().unwrap().values().map(count).sum();
+            let (Jdk { arch, version }, name, handover) = (jdk, workload.name, &result["handover"]);
+            let counts =
+                format!("{exact} exact, {truncated} truncated, {unknown} unknown, {handover} in handovers");
+            return println!("{arch} jdk{version} {name}: {counts}, {distinct} distinct");
         }
         last = format!("{}{}", ran.stdout, result["events"]);
     }
