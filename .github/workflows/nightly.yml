@@ -39,12 +39,16 @@ jobs:
       - uses: ./.github/actions/prepare
       - run: ci/nightly cross ${{ matrix.arch }}
 
-  native:
-    strategy:
-      fail-fast: false
-      matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
-    runs-on: ${{ matrix.runner }}
+  jdks:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly jdks
+
+  native-arm64:
+    runs-on: ubuntu-24.04-arm
     timeout-minutes: 180
     steps:
       - uses: actions/checkout@v5

@@ -213,7 +213,8 @@ fn control_fails_outside_frame_records(arch: Arch, dialect: &'static Dialect) {
 }
 
 fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'static Dialect) {
-    let is_optional = arch != Arch::HOST && dialect.runtime == "hotspot" && dialect.version != "25";
+    let is_emulated = arch != Arch::HOST || support::runner().is_some();
+    let is_optional = is_emulated && dialect.runtime == "hotspot" && dialect.version != "25";
     let skips = is_optional && std::env::var_os("FRAMECHECK_ALL_VERSIONS").is_none();
     for file in cases.iter().filter(|file| dialect.obstacle(&file.parse().unwrap()).is_none()).cloned() {
         let name = format!("{arch}::{dialect}::{}", file.name);

@@ -1,4 +1,5 @@
-//! The ARM lifters against capstone, on random instructions.
+//! The ARM lifters against capstone, on random instructions, and what the x86_64 lifter
+//! adds to its decoder.
 
 extern crate std;
 
@@ -11,8 +12,8 @@ use capstone::arch::{BuildsCapstone, arm, arm64};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
 
-use super::{Flow, Instruction, Place, lift};
-use crate::{Address, Arch, Mode, RegSet, Region};
+use super::{Flow, Instruction, Op, Place, lift};
+use crate::{Address, Arch, Mode, Reg, RegSet, Region};
 
 const START: Address = Address(0x1000_0000);
 
@@ -130,4 +131,35 @@ fn a32_misses_no_write_and_no_branch_target() {
 #[test]
 fn thumb_misses_no_write_and_no_branch_target() {
     check(Arch::Arm, true, &Capstone::new().arm().mode(arm::ArchMode::Thumb).build().unwrap());
+}
+
+#[test]
+fn instructions_on_mask_registers_have_their_lengths_and_their_effects() {
+    let lifted = |bytes: &[u8]| {
+        let (place, code) = (Place { address: START, mode: Mode::default() }, [bytes, &[0x90; 15]].concat());
+        let memory = Region { start: START, bytes: &code };
+        let lifted = lift(Arch::X86_64, &memory, place, &(START..Address(u64::MAX))).unwrap();
+        assert_eq!(
+            (lifted.flow, lifted.next.address.0 - START.0),
+            (Flow::Next, bytes.len() as u64),
+            "{bytes:x?}"
+        );
+        lifted
+    };
+    let written = |bytes| {
+        RegSet(0xffff).iter().filter(|reg| lifted(bytes).writes(*reg)).map(|reg| reg.0).collect::<Vec<_>>()
+    };
+    // kmovq k2, rax; kortestd k1, k2; kshiftrq k1, k2, 3; kmovq k1, [rsp + 8]
+    let harmless: [&[u8]; 4] = [
+        &[0xc4, 0xe1, 0xfb, 0x92, 0xd0],
+        &[0xc4, 0xe1, 0xf9, 0x98, 0xca],
+        &[0xc4, 0xe3, 0xf9, 0x31, 0xca, 0x03],
+        &[0xc4, 0xe1, 0xf8, 0x90, 0x4c, 0x24, 0x08],
+    ];
+    assert!(harmless.into_iter().all(|bytes| written(bytes).is_empty()));
+    // kmovd ebp, k1; kmovd r12d, k1
+    assert_eq!([written(&[0xc5, 0xfb, 0x93, 0xe9]), written(&[0xc5, 0x7b, 0x93, 0xe1])], [[6], [12]]);
+    // kmovq [rsp + 8], k1
+    let stored = Op::Overwrite { base: Reg(7), offset: 8, size: 8 };
+    assert!(lifted(&[0xc4, 0xe1, 0xf8, 0x91, 0x4c, 0x24, 0x08]).ops.contains(&stored));
 }
