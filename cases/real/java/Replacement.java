@@ -5,7 +5,7 @@ import java.util.Arrays;
  * still interpreted when they reach it, and move to that code one by one.
  */
 public class Replacement {
-    static final int DEPTH = 100, WARM = 10;
+    static final int DEPTH = 20, WARM = 10;
     // Tables, since a branch that has never been taken would invalidate the code.
     static final int[] ROUNDS = new int[DEPTH];
     static final long[] LIMITS = new long[DEPTH];

@@ -36,8 +36,8 @@ fn stand_in_for_mask(bytes: &[u8]) -> Option<ArrayVec<u8, 15>> {
         _ => return None,
     };
     let (opcode, prefix) = match (map, bytes[last + 1]) {
-        // kmov to memory and to a general register: vmovlps and vmovmskps.
-        (1, 0x91) => (0x13, 0),
+        // kmov to memory and to a general register: vmovlpd and vmovmskps.
+        (1, 0x91) => (0x13, 1),
         (1, 0x93) => (0x50, 0),
         // The other moves, logic and tests: vucomiss.
         (1, 0x41..=0x4b | 0x90 | 0x92 | 0x98 | 0x99) => (0x2e, 0),
