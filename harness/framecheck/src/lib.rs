@@ -23,3 +23,8 @@ pub use names::printable;
 pub use stacks::{ProcessStacks, SourceFrame, StackFrame, ThreadStack, stacks_of};
 pub use suite::{CaseFile, built_in_cases, find_cases};
 pub use synthetic::{CaseRun, Job, Line, run_case};
+
+/// Compiles the manual's examples.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../../../docs/library.md"), include_str!("../../../docs/hotspot.md"))]
+struct Manual;

@@ -1,4 +1,4 @@
-//! Compiled methods (`code/nmethod.hpp`), in each of their three layouts.
+//! Compiled methods (`code/nmethod.hpp`), in each of their layouts.
 
 use core::ops::Range;
 
@@ -47,8 +47,9 @@ pub(crate) struct DebugInfo {
 enum Storage {
     /// Up to JDK 22, all is in the blob.
     Inline { metadata: Field, dependencies: Field },
-    /// In JDK 25 it is in two allocations of its own.
-    Split { immutable: Field, mutable: Field, relocation_size: Field },
+    /// From JDK 23 the scopes have an allocation of their own. The metadata follows the
+    /// code, or from JDK 25 the relocations in a third allocation.
+    Split { immutable: Field, data: Locator, metadata: Field },
 }
 
 #[derive(Clone)]
@@ -75,8 +76,12 @@ impl Nmethods {
         let storage = if tables.has("nmethod::_immutable_data") {
             Storage::Split {
                 immutable: tables.field(&["nmethod::_immutable_data"])?,
-                mutable: tables.field(&["CodeBlob::_mutable_data"])?,
-                relocation_size: tables.field(&["CodeBlob::_relocation_size"])?,
+                data: tables.locator(&["CodeBlob::_mutable_data", "CodeBlob::_data_offset"])?,
+                metadata: if tables.has("CodeBlob::_mutable_data") {
+                    tables.field(&["CodeBlob::_relocation_size"])?
+                } else {
+                    tables.field(&["nmethod::_metadata_offset"])?
+                },
             }
         } else {
             Storage::Inline {
@@ -130,11 +135,11 @@ impl Nmethods {
                 scopes: self.scopes.read(memory, blob, blob)?,
                 metadata: from(blob, metadata)?,
             },
-            Storage::Split { immutable, mutable, relocation_size } => {
-                let data = immutable.pointer(memory, blob)?;
-                let scopes = self.scopes.read(memory, blob, data)?;
-                let metadata = from(mutable.pointer(memory, blob)?, relocation_size)?;
-                DebugInfo { pc_descs: from(data, self.pc_descs)?..scopes, scopes, metadata }
+            Storage::Split { immutable, data, metadata } => {
+                let immutable = immutable.pointer(memory, blob)?;
+                let scopes = self.scopes.read(memory, blob, immutable)?;
+                let metadata = from(data.read(memory, blob, blob)?, metadata)?;
+                DebugInfo { pc_descs: from(immutable, self.pc_descs)?..scopes, scopes, metadata }
             }
         })
     }

@@ -46,7 +46,8 @@ use crate::emit::{Assembled, assemble};
 use crate::{Built, Case, CaseError, Dialect, Safepoint, Witness};
 
 pub(crate) const JDK_8: Dialect = dialect("8", |case, arch| build(case, arch, Version::Jdk8));
-pub(crate) const JDK_17: Dialect = dialect("17", |case, arch| build(case, arch, Version::Jdk17));
+pub(crate) const JDK_17: Dialect =
+    Dialect { label: |_| "live", ..dialect("17", |case, arch| build(case, arch, Version::Jdk17)) };
 pub(crate) const JDK_25: Dialect = dialect("25", |case, arch| build(case, arch, Version::Jdk25));
 
 const fn dialect(version: &'static str, build: fn(&Case, Arch) -> Result<Built, CaseError>) -> Dialect {
