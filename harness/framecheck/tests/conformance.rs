@@ -36,7 +36,7 @@ const ARM_SHAPES: [(&str, Arch); 4] = [
 
 /// HotSpot's shapes: a case, how the names start of the code that is listed, and
 /// whether the shape differs between versions. If not, only JDK 17's is listed.
-const HOTSPOT_SHAPES: [(&str, &[&str], bool); 7] = [
+const HOTSPOT_SHAPES: [(&str, &[&str], bool); 8] = [
     ("safepoints/return-poll", &["Case.polled", "Case.simple", "SafepointBlob"], true),
     ("tiers/adapters", &["I2C", "method entry", "return", "invokevirtual"], true),
     ("stubs/to-interpreter", &["Case.main", "vtable", "InlineCacheBuffer"], false),
@@ -44,6 +44,7 @@ const HOTSPOT_SHAPES: [(&str, &[&str], bool); 7] = [
     ("exceptions/baseline", &["Case.middle", "unwind", "handle"], false),
     ("replacement/osr", &["Case.hot", "goto_w"], false),
     ("replacement/lazy", &["Case.victim", "DeoptimizationBlob", "deoptimization"], false),
+    ("native/no-wrapper", &["method entry point (kind = native", "native signature", "result"], false),
 ];
 
 /// The core, with every rule found afresh or every rule in its cache.
@@ -139,8 +140,8 @@ fn conform(file: &CaseFile, arch: Arch, dialect: &'static Dialect) {
     for variant in variants(&case, arch, dialect) {
         assert_eq!(run_exactly(&file.name, &variant, arch, dialect).work_stacks, run.work_stacks);
     }
-    // The blob that holds HotSpot's call stub has had several names.
-    let stacks = report::work_stacks(&run.work_stacks).to_string();
+    // The blob that holds HotSpot's call stub has had several names, as has its native entry.
+    let stacks = report::work_stacks(&run.work_stacks).to_string().replace("native method", "method");
     snapshot(&file.name, dialect.runtime, stacks.replace(" (1)", "").replace(" (initialstubs)", ""));
     if let Some(starts) = shape(&file.name, arch, dialect) {
         snapshot(&file.name, &format!("{dialect}.{arch}"), listing_of(&run, starts));

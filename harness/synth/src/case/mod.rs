@@ -150,6 +150,8 @@ pub(crate) struct Function {
     pub unwind_table: bool,
     pub sign_return: bool,
     pub thumb: bool,
+    /// Whether a runtime compiles the code that calls it, if it is native.
+    pub wrapper: bool,
     pub body: Vec<Statement>,
 }
 

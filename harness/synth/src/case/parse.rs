@@ -199,6 +199,7 @@ impl<'a> Parser<'a> {
             unwind_table: node.flag("unwind-table", unwind_tables)?,
             sign_return: node.flag("sign-return", false)?,
             thumb: node.flag("thumb", false)?,
+            wrapper: node.flag("wrapper", true)?,
             body: self.block(node.block())?,
         };
         node.finish()?;

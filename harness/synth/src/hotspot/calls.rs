@@ -97,6 +97,9 @@ impl Body<'_, '_> {
         let (addresses, entry) =
             (jvm.addresses.methods[callee], jvm.entry_from_compiled(callee, Part::Verified));
         let verified = jvm.demand(entry);
+        if !jvm.is_compiled(callee) {
+            jvm.demand_from_interpreter(callee);
+        }
         let (stub, cached) = match way {
             Way::Direct if jvm.is_compiled(callee) => return verified,
             Way::Direct => {

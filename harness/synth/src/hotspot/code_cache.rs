@@ -156,7 +156,8 @@ impl Jvm<'_> {
         let blob = self.place(cache, [self.reserve("HeapBlock")].into_iter().chain(header));
         let code =
             self.place(cache, [Op::Reserve(self.header_size(kind) as u32), Op::Align(m.code_alignment)]);
-        for group in routines.chunk_by(|a, b| a.codelet().is_some() && a.codelet() == b.codelet()) {
+        let codelet = |routine: &Routine| routine.codelet(m.version);
+        for group in routines.chunk_by(|a, b| codelet(a).is_some() && codelet(a) == codelet(b)) {
             self.place_routines(cache, group);
         }
         let code_end = self.place(cache, []);
@@ -170,9 +171,9 @@ impl Jvm<'_> {
     /// One routine with the header that it has inside its blob, or one codelet.
     fn place_routines(&mut self, cache: &mut CodeCache, routines: &[Routine]) {
         let (first, align) = (routines[0], Op::Align(self.m.code_alignment));
-        let start = self.place(cache, []);
+        let (start, is_codelet) = (self.place(cache, []), first.codelet(self.m.version).is_some());
         let header = match first {
-            _ if first.codelet().is_some() => vec![self.reserve("InterpreterCodelet"), align.clone()],
+            _ if is_codelet => vec![self.reserve("InterpreterCodelet"), align.clone()],
             // A VtableStub or an ICStub.
             Routine::VtableStub | Routine::ItableStub | Routine::InlineCacheStub(_) => {
                 vec![Op::Align(self.m.word as u32), Op::Reserve(2 * self.m.word as u32)]
@@ -181,7 +182,7 @@ impl Jvm<'_> {
         };
         self.place(cache, header);
         cache.runs.extend(routines.iter().map(|routine| self.routines[routine].ops.clone()));
-        if first.codelet().is_some() {
+        if is_codelet {
             let end = self.place(cache, [align]);
             cache.codelets.push((first, [start, end]));
         }
@@ -283,7 +284,7 @@ impl Jvm<'_> {
         for (routine, bounds) in codelets {
             let [start, end] = bounds.map(|label| code.address(label));
             let bytecode = if let Routine::Template(opcode) = routine { *opcode as u64 } else { NONE };
-            let description = self.memory.string(routine.codelet().unwrap_or_default());
+            let description = self.memory.string(routine.codelet(self.m.version).unwrap_or_default());
             let fields = [("_size", end - start), ("_description", description), ("_bytecode", bytecode)];
             self.memory.set("InterpreterCodelet", start, &fields);
             used = end - buffer;

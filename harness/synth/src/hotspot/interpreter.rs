@@ -115,16 +115,12 @@ impl Jvm<'_> {
     /// `generate_normal_entry`. Until the frame is built, only the method and
     /// sender sp registers describe it.
     pub fn method_entry(&mut self) {
-        let (m, [return_address, parameters, extra]) = (self.m, self.m.free);
+        let (m, [_, parameters, extra]) = (self.m, self.m.free);
         self.load_field(extra, m.method, "Method::_constMethod");
         self.load_u2(parameters, extra, "ConstMethod::_size_of_parameters");
         self.load_u2(extra, extra, "ConstMethod::_max_locals");
         self.subtract(extra, parameters);
-        if m.link.is_none() {
-            self.pop(&[return_address]);
-        }
-        self.words_above(m.locals, m.esp, parameters);
-        self.add(m.locals, m.locals, -m.word);
+        self.find_locals(parameters);
         if m.arch == Arch::Aarch64 {
             let next = m.scratch[0];
             self.mov(next, m.esp);
@@ -134,16 +130,30 @@ impl Jvm<'_> {
             });
             // This may rise above the caller's, into its unused expression stack.
             self.align_sp(next);
-            self.store_fixed_frame();
+            self.store_fixed_frame(false);
         } else {
             self.count_down(extra, Self::push_zero);
-            self.push_fixed_frame(m.link.unwrap_or(return_address));
+            self.push_fixed_frame(false);
         }
         self.load_dispatch_table();
         self.dispatch(0);
     }
 
-    fn load_first_bcp(&mut self) {
+    /// The parameters become the first locals. x86_64 takes its return address out of
+    /// the way of the rest, and keeps it in the first free register.
+    pub fn find_locals(&mut self, parameters: Reg) {
+        let m = self.m;
+        if m.link.is_none() {
+            self.pop(&[m.free[0]]);
+        }
+        self.words_above(m.locals, m.esp, parameters);
+        self.add(m.locals, m.locals, -m.word);
+    }
+
+    fn load_first_bcp(&mut self, is_native: bool) {
+        if is_native {
+            return self.constant(self.m.bcp, 0);
+        }
         self.load_field(self.m.bcp, self.m.method, "Method::_constMethod");
         self.add(self.m.bcp, self.m.bcp, self.memory.structs.size("ConstMethod") as i32);
     }
@@ -154,14 +164,14 @@ impl Jvm<'_> {
         self.load_field(to, to, "ConstantPool::_cache");
     }
 
-    fn push_fixed_frame(&mut self, return_address: Reg) {
+    pub fn push_fixed_frame(&mut self, is_native: bool) {
         let (m, cache) = (self.m, self.m.free[2]);
-        self.push(&[return_address]);
+        self.push(&[m.link.unwrap_or(m.free[0])]);
         self.push(&[m.fp]);
         self.mov(m.fp, m.sp);
         self.push(&[m.sender_sp]);
         self.push_zero();
-        self.load_first_bcp();
+        self.load_first_bcp(is_native);
         self.push(&[m.method]);
         // The mirror and the method data pointer.
         (m.index(Slot::Cache) + 1..m.index(Slot::Method)).for_each(|_| self.push_zero());
@@ -174,17 +184,19 @@ impl Jvm<'_> {
         self.save(m.sp, Slot::InitialSp);
     }
 
-    /// aarch64 allocates the frame at once, and links it late.
-    fn store_fixed_frame(&mut self) {
+    /// aarch64 allocates the frame at once, and links it late. A native method's has
+    /// two more words above it, and no expression stack.
+    pub fn store_fixed_frame(&mut self, is_native: bool) {
         let (m, cache) = (self.m, self.m.free[2]);
         let below_fp = -m.offset(Slot::InitialSp);
-        let (size, place) = (below_fp + 2 * m.word, |slot| below_fp + m.offset(slot));
+        let above_fp = if is_native { 4 } else { 2 } * m.word;
+        let (size, place) = (below_fp + above_fp, |slot| below_fp + m.offset(slot));
         let link_frame = |jvm: &mut Self| {
             jvm.emit(Op::Push { registers: jvm.frame_record(), bytes: 0, offset: below_fp as u32 });
             jvm.add(m.fp, m.sp, below_fp);
         };
         self.add(m.esp, m.sp, -size);
-        self.load_first_bcp();
+        self.load_first_bcp(is_native);
         let is_relative = m.is_relative(Slot::InitialSp);
         if is_relative {
             self.constant(cache, 0);
@@ -203,7 +215,12 @@ impl Jvm<'_> {
             link_frame(self);
         }
         self.store_pair([ZERO, m.sender_sp], place(Slot::LastSp));
-        self.reserve_expression_stack(m.sp);
+        if !is_native {
+            self.reserve_expression_stack(m.sp);
+        } else if is_relative {
+            // Room for an exception.
+            self.move_sp(-2 * m.word);
+        }
         if is_relative {
             self.save(m.sp, Slot::ExtendedSp);
         }
@@ -235,9 +252,8 @@ impl Jvm<'_> {
     }
 
     /// Pops the frame, and leaves the return address in `to`.
-    pub fn remove_activation(&mut self, to: Reg) {
+    pub fn pop_interpreter_frame(&mut self, to: Reg, is_native: bool) {
         let m = self.m;
-        self.is_at_bytecode = false;
         match m.arch {
             Arch::X86_64 => {
                 self.restore(m.method, Slot::SenderSp);
@@ -248,7 +264,7 @@ impl Jvm<'_> {
             Arch::Aarch64 => {
                 self.restore(m.esp, Slot::SenderSp);
                 self.leave();
-                self.align_sp(m.esp);
+                if is_native { self.mov(m.sp, m.esp) } else { self.align_sp(m.esp) }
             }
             Arch::Arm => {
                 self.mov(m.scratch[0], m.fp);
@@ -259,6 +275,13 @@ impl Jvm<'_> {
         if let Some(link) = m.link {
             self.mov(to, link);
         }
+    }
+
+    /// The same, for a method that has bytecodes.
+    pub fn remove_activation(&mut self, to: Reg) {
+        let m = self.m;
+        self.is_at_bytecode = false;
+        self.pop_interpreter_frame(to, false);
         if m.has_continuations() {
             let done = self.program.new_label();
             self.compare_with_thread(m.sp, Machine::CONT_FASTPATH);

@@ -14,7 +14,7 @@ use super::nmethod::Nmethod;
 use super::routine::{Adapter, Part, Routine};
 use super::structs::Structs;
 use super::vm::{Table, Vm};
-use crate::case::{Site, Tier};
+use crate::case::{Event, Mode, Site, Tier};
 use crate::emit::{Label, Op, Origin, Program};
 use crate::{Case, CaseError};
 
@@ -127,9 +127,16 @@ impl<'a> Jvm<'a> {
         self.routines.get(&routine).map_or(Word::Number(0), |it| Word::Code(it.label))
     }
 
-    /// Whether a method has an nmethod. An `inline` has none.
+    /// Whether a method has an nmethod. An `inline` has none. A native function that
+    /// throws always has one, since our interpreter's entry cannot pass that on.
     pub fn is_compiled(&self, method: usize) -> bool {
-        self.case.functions.get(method).is_some_and(|function| function.tier != Tier::Interpreted)
+        self.case.functions.get(method).is_some_and(|function| match function.tier {
+            Tier::Interpreted => false,
+            Tier::Native => {
+                function.wrapper || self.case.profile.has(function.site, Mode::Compiled, Event::Throws)
+            }
+            Tier::Baseline | Tier::Optimising => true,
+        })
     }
 
     /// The method through which method handles are called. It follows the class's own.
@@ -222,6 +229,9 @@ impl<'a> Jvm<'a> {
             Routine::ThrowEntry => self.throw_entry(),
             Routine::RemoveActivation => self.remove_activation_entry(),
             Routine::MethodEntry => self.method_entry(),
+            Routine::NativeEntry => self.native_entry(),
+            Routine::SignatureHandler => self.signature_handler(),
+            Routine::ResultHandler => self.emit(Op::Return),
             Routine::Template(opcode) => self.template(opcode),
             Routine::ArrayCopy => self.array_copy(),
             Routine::EntryBarrier => self.entry_barrier_stub(),

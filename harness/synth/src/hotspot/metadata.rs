@@ -95,7 +95,8 @@ impl Jvm<'_> {
             ("_size_of_parameters", method.parameters.into()),
         ];
         self.memory.set("ConstMethod", constant, &fields);
-        let address = self.memory.instance("Method", 0);
+        let address =
+            self.memory.instance("Method", if method.is_native { 2 * self.m.word as usize } else { 0 });
         self.memory.set("Method", address, &[("_constMethod", constant), ("_access_flags", access)]);
 
         let interface = klass::INTERFACE.into();
@@ -116,7 +117,7 @@ impl Jvm<'_> {
         let (class, word) = (self.class, self.m.word as u64);
         for index in 0..class.methods.len() {
             let entries = [
-                ("Method::_i2i_entry", Routine::MethodEntry),
+                ("Method::_i2i_entry", self.interpreter_entry(index)),
                 ("Method::_from_interpreted_entry", self.entry_from_interpreter(index)),
                 ("Method::_from_compiled_entry", self.entry_from_compiled(index, Part::Verified)),
             ];
@@ -128,6 +129,9 @@ impl Jvm<'_> {
             for (field, value) in values.into_iter().chain(nmethod) {
                 self.memory
                     .put_word(self.memory.address_of(self.addresses.methods[index].method, field), value);
+            }
+            if self.is_native(index) {
+                self.link_native(index);
             }
         }
         let is_returning = self.memory.allocate(word);
@@ -147,11 +151,15 @@ impl Jvm<'_> {
         }
     }
 
+    fn interpreter_entry(&self, method: usize) -> Routine {
+        if self.is_native(method) { Routine::NativeEntry } else { Routine::MethodEntry }
+    }
+
     /// Where the interpreter and the call stub enter a method.
     pub fn entry_from_interpreter(&self, method: usize) -> Routine {
         match self.is_compiled(method) {
             true => Routine::Adapter(self.class.methods[method].parameters, Adapter::I2c),
-            false => Routine::MethodEntry,
+            false => self.interpreter_entry(method),
         }
     }
 
@@ -167,6 +175,8 @@ impl Jvm<'_> {
         self.demand(self.entry_from_interpreter(method));
         if self.is_compiled(method) {
             self.demand(Routine::Nmethod(method, None, Part::Verified));
+        } else if self.is_native(method) {
+            self.demand(Routine::Native(method));
         }
     }
 }

@@ -25,6 +25,7 @@ mod machine;
 mod masm;
 mod memory;
 mod metadata;
+mod native_entry;
 mod nmethod;
 mod routine;
 mod stream;

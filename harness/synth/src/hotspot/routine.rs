@@ -32,13 +32,16 @@ pub(super) enum Routine {
     ReturnEntry,
     /// It advances by this many bytes of bytecode.
     DeoptEntry(u8),
+    ResultHandler,
     RethrowEntry,
     ThrowEntry,
     RemoveActivation,
     MethodEntry,
+    NativeEntry,
     Template(Opcode),
     ArrayCopy,
     EntryBarrier,
+    SignatureHandler,
     /// For methods with this many parameters.
     Adapter(u32, Adapter),
     InlineCacheMiss,
@@ -113,10 +116,13 @@ impl Routine {
             | Self::ThrowEntry
             | Self::RemoveActivation
             | Self::MethodEntry
+            | Self::NativeEntry
+            | Self::ResultHandler
             | Self::Template(_) => ("Interpreter", Kind::Buffer),
             Self::ArrayCopy | Self::EntryBarrier => {
                 (renamed("StubRoutines (2)", "StubRoutines (finalstubs)"), Kind::Buffer)
             }
+            Self::SignatureHandler => ("native signature handlers", Kind::Buffer),
             Self::Adapter(..) => ("I2C/C2I adapters", Kind::Adapter),
             Self::InlineCacheMiss => {
                 (renamed("ic_miss_stub", "Shared Runtime ic_miss_blob"), Kind::RuntimeStub)
@@ -155,12 +161,15 @@ impl Routine {
     }
 
     /// The description of its codelet, if it is part of the interpreter.
-    pub fn codelet(self) -> Option<&'static str> {
+    pub fn codelet(self, version: Version) -> Option<&'static str> {
         Some(match self {
             Self::ReturnEntry => "return entry points",
             Self::DeoptEntry(_) => "deoptimization entry points",
             Self::RethrowEntry | Self::ThrowEntry | Self::RemoveActivation => "exception handling",
             Self::MethodEntry => "method entry point (kind = zerolocals)",
+            Self::NativeEntry if version == Version::Jdk25 => "native method entry point (kind = native)",
+            Self::NativeEntry => "method entry point (kind = native)",
+            Self::ResultHandler => "result handlers for native calls",
             Self::Template(opcode) => opcode.name(),
             _ => return None,
         })

@@ -70,7 +70,6 @@ impl Jvm<'_> {
     pub fn c2i(&mut self, parameters: u32) {
         let (m, [return_address, value, _]) = (self.m, self.m.free);
         self.mention(Routine::Adapter(parameters, Adapter::I2c));
-        self.demand(Routine::MethodEntry);
         // How far the arguments are above the stack pointer, and the caller's above that.
         let (pushed, room) = match (m.arch, m.version) {
             (Arch::X86_64, Version::Jdk25) => {
