@@ -191,7 +191,7 @@ impl<'a> Interpreter<'a> {
             Action::Return => self.return_at(site),
             Action::Alloca(bytes) => self.grow(u64::from(*bytes) + 16),
             Action::Try { body, handler } => self.open(body, site, Kind::Try(handler)),
-            Action::Throw => return self.throw(statement),
+            Action::Throw { .. } => return self.throw(statement),
             Action::Deoptimise => {
                 // The interpreter takes up at this very statement.
                 self.switch_to(Mode::Interpreted);

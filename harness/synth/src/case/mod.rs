@@ -205,7 +205,10 @@ pub(crate) enum Action {
         body: Vec<Statement>,
         handler: Vec<Statement>,
     },
-    Throw,
+    Throw {
+        /// A check has failed, and the runtime raises the exception.
+        implicit: bool,
+    },
     Deoptimise,
     Invalidate,
     Interrupt,
@@ -268,7 +271,7 @@ impl Action {
     /// Whether every path through it ends in a return or a throw.
     pub fn leaves(&self) -> bool {
         match self {
-            Self::Return | Self::TailCall { .. } | Self::Throw => true,
+            Self::Return | Self::TailCall { .. } | Self::Throw { .. } => true,
             Self::If { .. } | Self::Try { .. } => self.blocks().into_iter().all(leaves),
             Self::Loop { count: 0, .. } => false,
             _ => leaves(self.blocks()[0]),

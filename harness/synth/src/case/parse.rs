@@ -267,7 +267,7 @@ impl<'a> Parser<'a> {
             "sleep" => Action::Sleep(node.number_argument(0..=60_000)?),
             "copy" => Action::Copy(node.number_argument(1..=255)?),
             "try" => Action::Try { body: self.block(node.block())?, handler: Vec::new() },
-            "throw" => Action::Throw,
+            "throw" => Action::Throw { implicit: node.flag("implicit", false)? },
             "deoptimise" => self.require_managed(node, "deoptimise").map(|()| Action::Deoptimise)?,
             "invalidate" => self.require_own_frame(node, "invalidate").map(|()| Action::Invalidate)?,
             "interrupt" => Action::Interrupt,

@@ -254,7 +254,10 @@ impl<'j, 'a> Body<'j, 'a> {
             Action::Work(count) => self.work(count),
             Action::Call { callee, way, args } => self.call(statement, callee, way, args),
             Action::Return => self.leave(statement.site),
-            Action::Throw => {
+            Action::Throw { implicit: true } if self.nmethod.tier == Tier::Baseline => {
+                self.fail_check(statement)
+            }
+            Action::Throw { .. } => {
                 if self.is_native() {
                     self.jvm.assign_in_thread(m.pending_exception(), 1);
                 }

@@ -283,7 +283,7 @@ impl Compiler<'_> {
             Action::Call { callee, .. } => self.invoke(statement, callee),
             Action::Return => self.leave(),
             Action::Try { ref body, ref handler } => self.attempt(statement, body, handler)?,
-            Action::Throw => {
+            Action::Throw { .. } => {
                 self.put(Opcode::Aload0, &[]);
                 let bci = self.put(Opcode::Athrow, &[]);
                 self.may_throw(statement, bci);

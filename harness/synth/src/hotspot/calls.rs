@@ -150,6 +150,24 @@ impl Body<'_, '_> {
         self.jvm.tabulate(table, Word::Code(back), block);
     }
 
+    /// C1 calls a stub, which returns to the catch block or to the way out.
+    pub fn fail_check(&mut self, statement: &Statement) {
+        let (m, label, handler) = (self.jvm.m, self.jvm.demand(Routine::ThrowRangeCheck), self.handler());
+        let call = match (m.arch, m.link) {
+            // Both scratch registers hold arguments.
+            (Arch::Aarch64, Some(link)) => {
+                self.emit(Op::AddressOf { to: link, label });
+                Op::CallTo(link)
+            }
+            _ => Op::Call(label),
+        };
+        let back = self.jvm.emit_call(call);
+        self.describe(statement, back, true);
+        self.emit(Op::Trap);
+        self.jvm.catch_pads.push(handler);
+        self.jvm.tabulate(Table::CatchPads, Word::Code(back), Word::Code(handler));
+    }
+
     pub fn uncommon_trap(&mut self, statement: &Statement) {
         let back = self.jvm.call(Routine::UncommonTrapBlob);
         self.describe(statement, back, true);
@@ -164,11 +182,7 @@ impl Body<'_, '_> {
             self.jvm.bind(label);
             self.jvm.constant(self.jvm.m.method, self.jvm.addresses.methods[callee].method);
             let adapter = self.jvm.entry_from_compiled(callee, Part::Verified);
-            let jump = match self.jvm.far_call(adapter) {
-                Op::CallTo(register) => Op::JumpTo(register),
-                _ => Op::Jump(self.jvm.demand(adapter)),
-            };
-            self.emit(jump);
+            self.jvm.far_jump(adapter);
         }
         self.jvm.bind(self.nmethod.exception_handler);
         match (self.is_thrown_to, self.is_optimised()) {

@@ -8,10 +8,11 @@ use framecheck_recording::Arch;
 use super::bytecode::Opcode;
 use super::jvm::Jvm;
 use super::machine::Slot;
+use super::masm::ARM_PC;
 use super::memory::Word;
 use super::routine::Routine;
 use super::vm::{Table, Vm};
-use crate::emit::{Op, Reg};
+use crate::emit::{Op, Operand, Reg, Test};
 
 impl Jvm<'_> {
     /// Tells the VM where exceptions go in interpreted methods.
@@ -201,14 +202,9 @@ impl Jvm<'_> {
     /// with the throwing call's and then with the catch block's.
     pub fn handle_exception_from_callee(&mut self) {
         let (m, handler) = (self.m, self.m.free[1]);
-        let slot = m.offset(Slot::ReturnAddress);
         self.frame_size = 2 * m.word;
         self.enter();
-        self.store_field(m.exception, m.thread, "JavaThread::_exception_oop");
-        self.store_field(m.exception_pc, m.thread, "JavaThread::_exception_pc");
-        self.store(m.exception_pc, m.fp, slot);
-        self.with_anchor(m.sp, true, |jvm| _ = jvm.call_runtime(Vm::HandlerForPc));
-        self.store(m.free[0], m.fp, slot);
+        self.return_to_handler(m.fp, m.offset(Slot::ReturnAddress));
         if m.link.is_some() {
             self.leave();
             return self.emit(Op::Return);
@@ -216,5 +212,51 @@ impl Jvm<'_> {
         self.leave();
         self.pop(&[handler]);
         self.emit(Op::JumpTo(handler));
+    }
+
+    /// Asks the VM where the exception is handled, and makes that the return address,
+    /// which lies at `offset` from `base`.
+    fn return_to_handler(&mut self, base: Reg, offset: i32) {
+        let m = self.m;
+        self.store_field(m.exception, m.thread, "JavaThread::_exception_oop");
+        self.store_field(m.exception_pc, m.thread, "JavaThread::_exception_pc");
+        self.store(m.exception_pc, base, offset);
+        self.with_anchor(m.sp, true, |jvm| _ = jvm.call_runtime(Vm::HandlerForPc));
+        self.store(m.free[0], base, offset);
+    }
+
+    /// Like each of C1's stubs, it leaves with its frame in place if its call of the VM
+    /// has made an exception pending (`call_RT` in `c1_Runtime1_*.cpp`).
+    pub fn throw_range_check(&mut self) {
+        let (m, pending) = (self.m, self.m.scratch[1]);
+        self.save_registers(&[]);
+        self.with_anchor(m.sp, true, |jvm| _ = jvm.call_runtime(Vm::ThrowRangeCheck));
+        self.load(pending, m.thread, m.pending_exception());
+        if m.arch == Arch::Arm {
+            let forward = self.demand(Routine::ForwardInFrame);
+            self.branch(pending, Test::NotEqual, Operand::Number(0), forward);
+        } else {
+            let none = self.program.new_label();
+            self.branch(pending, Test::Equal, Operand::Number(0), none);
+            self.far_jump(Routine::ForwardInFrame);
+            self.bind(none);
+        }
+        self.emit(Op::Trap);
+    }
+
+    /// Its blob gives the size of a frame that it never builds.
+    pub fn forward_in_frame(&mut self) {
+        let m = self.m;
+        self.frame_size = self.saved_registers_size();
+        let (base, offset) = match m.arch {
+            Arch::Arm => (m.sp, self.frame_size - m.word),
+            _ => (m.fp, m.offset(Slot::ReturnAddress)),
+        };
+        self.load(m.exception, m.thread, m.pending_exception());
+        self.clear(m.thread, m.pending_exception());
+        self.load(m.exception_pc, base, offset);
+        self.return_to_handler(base, offset);
+        self.restore_saved_registers(&[]);
+        if m.arch == Arch::Arm { self.pop(&[m.fp, ARM_PC]) } else { self.leave_and_return() }
     }
 }

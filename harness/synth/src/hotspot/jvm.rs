@@ -253,6 +253,8 @@ impl<'a> Jvm<'a> {
             Routine::ExceptionBlob => self.exception_blob(),
             Routine::RethrowStub => self.rethrow_stub(),
             Routine::UnwindException => self.unwind_exception(),
+            Routine::ThrowRangeCheck => self.throw_range_check(),
+            Routine::ForwardInFrame => self.forward_in_frame(),
             Routine::HandleException => self.handle_exception_from_callee(),
             Routine::Nmethod(function, osr, Part::Unverified) => {
                 self.check_inline_cache(Routine::Nmethod(function, osr, Part::Verified))

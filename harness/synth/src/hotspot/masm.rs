@@ -230,6 +230,14 @@ impl Jvm<'_> {
         self.emit(Op::Jump(label));
     }
 
+    /// A jump to another blob, which may be too far for aarch64's `b`.
+    pub fn far_jump(&mut self, routine: Routine) {
+        match self.far_call(routine) {
+            Op::CallTo(register) => self.emit(Op::JumpTo(register)),
+            _ => self.jump(routine),
+        }
+    }
+
     /// Emits a call, and returns the label of its return address.
     pub fn emit_call(&mut self, call: Op) -> Label {
         self.emit(call);

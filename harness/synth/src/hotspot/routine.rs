@@ -63,6 +63,9 @@ pub(super) enum Routine {
     RethrowStub,
     UnwindException,
     HandleException,
+    ThrowRangeCheck,
+    /// C1's stub for a pending exception, which takes over another stub's frame.
+    ForwardInFrame,
     /// A function's code or native wrapper, or its code for OSR at a loop.
     Nmethod(usize, Option<Site>, Part),
 }
@@ -104,6 +107,7 @@ impl Routine {
     /// The name and kind of its blob, unless it is native code.
     pub fn blob(self, version: Version) -> Option<(&'static str, Kind)> {
         let renamed = |old, new| version.pick([old, old, new]);
+        let stub = |old, new| (renamed(old, new), Kind::RuntimeStub);
         let singleton = |kind: Kind| (kind.class(), kind);
         Some(match self {
             Self::Start | Self::Native(_) | Self::Vm(_) => return None,
@@ -124,9 +128,7 @@ impl Routine {
             }
             Self::SignatureHandler => ("native signature handlers", Kind::Buffer),
             Self::Adapter(..) => ("I2C/C2I adapters", Kind::Adapter),
-            Self::InlineCacheMiss => {
-                (renamed("ic_miss_stub", "Shared Runtime ic_miss_blob"), Kind::RuntimeStub)
-            }
+            Self::InlineCacheMiss => stub("ic_miss_stub", "Shared Runtime ic_miss_blob"),
             Self::VtableStub | Self::ItableStub => ("vtable chunks", Kind::Vtable),
             Self::InlineCacheStub(_) => ("InlineCacheBuffer", Kind::Buffer),
             Self::SafepointBlob => singleton(Kind::Safepoint),
@@ -137,14 +139,19 @@ impl Routine {
             | Self::Unpack => singleton(Kind::Deoptimization),
             Self::UncommonTrapBlob => singleton(Kind::UncommonTrap),
             Self::ExceptionBlob => singleton(Kind::Exception),
-            Self::RethrowStub => (renamed("_rethrow_Java", "C2 Runtime rethrow"), Kind::RuntimeStub),
-            Self::UnwindException => (
-                renamed("unwind_exception Runtime1 stub", "C1 Runtime unwind_exception_blob"),
-                Kind::RuntimeStub,
+            Self::RethrowStub => stub("_rethrow_Java", "C2 Runtime rethrow"),
+            Self::UnwindException => {
+                stub("unwind_exception Runtime1 stub", "C1 Runtime unwind_exception_blob")
+            }
+            Self::HandleException => stub(
+                "handle_exception_from_callee Runtime1 stub",
+                "C1 Runtime handle_exception_from_callee_blob",
             ),
-            Self::HandleException => {
-                let old = "handle_exception_from_callee Runtime1 stub";
-                (renamed(old, "C1 Runtime handle_exception_from_callee_blob"), Kind::RuntimeStub)
+            Self::ThrowRangeCheck => {
+                stub("throw_range_check_failed Runtime1 stub", "C1 Runtime throw_range_check_failed_blob")
+            }
+            Self::ForwardInFrame => {
+                stub("forward_exception Runtime1 stub", "C1 Runtime forward_exception_blob")
             }
             Self::Nmethod(..) => ("nmethod", Kind::Nmethod),
         })

@@ -225,6 +225,25 @@ impl Jvm<'_> {
         self.move_sp(2 * self.m.word - self.frame_size);
     }
 
+    /// Those of the registers in that frame that matter here, each with its offset.
+    /// Only arm does not save the frame pointer a second time.
+    fn saved(&self, live: &[Reg]) -> Vec<(Reg, i32)> {
+        let fp = (self.m.arch != Arch::Arm).then_some(self.m.fp);
+        live.iter().copied().chain(fp).zip((0..).step_by(self.m.word as usize)).collect()
+    }
+
+    /// Builds that frame, with `live` in its lowest words.
+    pub fn save_registers(&mut self, live: &[Reg]) {
+        self.save_live_registers(false);
+        self.saved(live).into_iter().for_each(|(reg, offset)| self.store(reg, self.m.sp, offset));
+    }
+
+    /// Reloads `live`, and leaves only the frame record on the stack.
+    pub fn restore_saved_registers(&mut self, live: &[Reg]) {
+        self.saved(live).into_iter().for_each(|(reg, offset)| self.load(reg, self.m.sp, offset));
+        self.move_sp(self.frame_size - 2 * self.m.word);
+    }
+
     /// Serves a return poll. The polling frame is gone, so this returns to its caller.
     pub fn safepoint_blob(&mut self) {
         self.save_live_registers(false);

@@ -28,6 +28,7 @@ pub(super) enum Vm {
     HandlerForReturnAddress,
     HandlerForPc,
     HandlerForBytecode,
+    ThrowRangeCheck,
     CounterOverflow,
     MigrationBegin,
     MigrationEnd,
@@ -74,6 +75,7 @@ impl Vm {
             Self::HandlerForReturnAddress => "SharedRuntime::exception_handler_for_return_address",
             Self::HandlerForPc => "SharedRuntime::compute_compiled_exc_handler",
             Self::HandlerForBytecode => "InterpreterRuntime::exception_handler_for_exception",
+            Self::ThrowRangeCheck => "Runtime1::throw_range_check_exception",
             Self::CounterOverflow => "InterpreterRuntime::frequency_counter_overflow",
             Self::MigrationBegin => "SharedRuntime::OSR_migration_begin",
             Self::MigrationEnd => "SharedRuntime::OSR_migration_end",
@@ -219,6 +221,7 @@ impl Jvm<'_> {
                 self.look_up(Table::CatchPads);
             }
             Vm::HandlerForBytecode => self.handler_for_bytecode(),
+            Vm::ThrowRangeCheck => self.assign_in_thread(m.pending_exception(), 1),
             Vm::CounterOverflow => {
                 self.load_from_thread(first, self.anchor("_last_Java_fp"));
                 self.load(first, first, m.offset(Slot::Bcp));

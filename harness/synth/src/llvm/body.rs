@@ -144,7 +144,7 @@ impl<'l, 'a> Body<'l, 'a> {
             }
             Action::Copy(_)
             | Action::Try { .. }
-            | Action::Throw
+            | Action::Throw { .. }
             | Action::Deoptimise
             | Action::Invalidate => {
                 unreachable!("the case is not applicable")

@@ -36,7 +36,9 @@ fn obstacle(case: &Case) -> Option<CaseError> {
         case.first_lacking(|action| match action {
             Action::Deoptimise | Action::Invalidate => Some(NO_INTERPRETER),
             Action::Call { way: Way::Via(_), .. } | Action::Copy(_) => Some("LLVM generates no stubs"),
-            Action::Try { .. } | Action::Throw => Some("LLVM leaves exceptions to a language's own runtime"),
+            Action::Try { .. } | Action::Throw { .. } => {
+                Some("LLVM leaves exceptions to a language's own runtime")
+            }
             _ => None,
         })
     })
