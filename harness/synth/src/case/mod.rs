@@ -245,6 +245,8 @@ pub(crate) enum Dispatch {
     Itable,
     InlineCache,
     MethodHandle,
+    /// The call is not linked yet, so the runtime looks the target up.
+    Resolver,
 }
 
 /// Where a `hold` keeps a value.

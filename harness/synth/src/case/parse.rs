@@ -41,11 +41,12 @@ const TIERS: [(&str, Tier); 4] = [
     ("interpreted", Tier::Interpreted),
     ("native", Tier::Native),
 ];
-const DISPATCHES: [(&str, Dispatch); 4] = [
+const DISPATCHES: [(&str, Dispatch); 5] = [
     ("vtable", Dispatch::Vtable),
     ("itable", Dispatch::Itable),
     ("inline-cache", Dispatch::InlineCache),
     ("method-handle", Dispatch::MethodHandle),
+    ("resolver", Dispatch::Resolver),
 ];
 const HELD: [(&str, Held); 4] = [
     ("register", Held::Register),

@@ -27,6 +27,7 @@ const AARCH64_LINK_HERE: u32 = 0x1000_001e;
 const ARM_PC_AHEAD: i32 = 8;
 
 const METHOD_HANDLE: Way = Way::Via(Dispatch::MethodHandle);
+const RESOLVER: Way = Way::Via(Dispatch::Resolver);
 
 impl Body<'_, '_> {
     /// Gives `pc` a PcDesc.
@@ -54,6 +55,10 @@ impl Body<'_, '_> {
         }
         let back = self.jvm.emit_call(Op::Call(target));
         self.describe(statement, back, true);
+        if way == RESOLVER {
+            let method = Word::Number(self.jvm.addresses.methods[callee].method);
+            self.jvm.tabulate(Table::Callees, Word::Code(back), method);
+        }
         self.jvm.or_trap(self.happens(statement, Event::Ends), |jvm| match (m.has_continuations(), m.arch) {
             (false, _) if keeps_sp => jvm.mov(m.sp, m.fp),
             (false, _) => {}
@@ -109,6 +114,7 @@ impl Body<'_, '_> {
             }
             Way::Indirect | Way::Via(Dispatch::Vtable) => (Routine::VtableStub, 0),
             Way::Via(Dispatch::Itable) => (Routine::ItableStub, klass::INTERFACE.into()),
+            RESOLVER => (Routine::ResolveCall, 0),
             METHOD_HANDLE => (Routine::Nmethod(jvm.linker(), None, Part::Verified), 0),
             // JDK 23 did away with the buffer.
             Way::Via(Dispatch::InlineCache) if m.version != Version::Jdk25 => {

@@ -241,6 +241,7 @@ impl<'a> Jvm<'a> {
                 self.check_inline_cache(Routine::Adapter(parameters, Adapter::C2i(Part::Verified)))
             }
             Routine::InlineCacheMiss | Routine::UnusedDeoptEntry => unreachable!("{routine:?} never runs"),
+            Routine::ResolveCall => self.resolve_stub(),
             Routine::VtableStub => self.vtable_stub(),
             Routine::ItableStub => self.itable_stub(),
             Routine::InlineCacheStub(method) => self.inline_cache_stub(method),

@@ -45,6 +45,7 @@ pub(super) enum Routine {
     /// For methods with this many parameters.
     Adapter(u32, Adapter),
     InlineCacheMiss,
+    ResolveCall,
     VtableStub,
     ItableStub,
     /// For calls of this method.
@@ -129,6 +130,9 @@ impl Routine {
             Self::SignatureHandler => ("native signature handlers", Kind::Buffer),
             Self::Adapter(..) => ("I2C/C2I adapters", Kind::Adapter),
             Self::InlineCacheMiss => stub("ic_miss_stub", "Shared Runtime ic_miss_blob"),
+            Self::ResolveCall => {
+                stub("resolve_opt_virtual_call", "Shared Runtime resolve_opt_virtual_call_blob")
+            }
             Self::VtableStub | Self::ItableStub => ("vtable chunks", Kind::Vtable),
             Self::InlineCacheStub(_) => ("InlineCacheBuffer", Kind::Buffer),
             Self::SafepointBlob => singleton(Kind::Safepoint),

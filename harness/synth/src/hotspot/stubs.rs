@@ -8,7 +8,7 @@ use super::machine::{Machine, Version};
 use super::metadata::klass;
 use super::nmethod::Nmethod;
 use super::routine::{Adapter, Part, Routine};
-use super::vm::Vm;
+use super::vm::{Table, Vm};
 use crate::case::Tier;
 use crate::emit::{Op, Operand, Reg, Test};
 
@@ -242,6 +242,38 @@ impl Jvm<'_> {
     pub fn restore_saved_registers(&mut self, live: &[Reg]) {
         self.saved(live).into_iter().for_each(|(reg, offset)| self.load(reg, self.m.sp, offset));
         self.move_sp(self.frame_size - 2 * self.m.word);
+    }
+
+    /// Where a call goes until it is linked (`generate_resolve_blob`). It puts the VM's
+    /// answers among the saved registers, and so reloads them with the arguments.
+    pub fn resolve_stub(&mut self) {
+        let (m, entry) = (self.m, self.m.free[0]);
+        let target = if m.link.is_some() { m.scratch[0] } else { entry };
+        let mut live = vec![target, m.method, m.receiver];
+        live.extend(m.link.filter(|_| m.arch == Arch::Arm));
+        self.save_registers(&live);
+        self.with_anchor(m.sp, m.arch == Arch::Arm, |jvm| _ = jvm.call_runtime(Vm::ResolveCall));
+        self.load(m.method, m.thread, Machine::CALLEE_TARGET);
+        self.store(m.method, m.sp, m.word);
+        self.store(entry, m.sp, 0);
+        self.restore_saved_registers(&live);
+        if m.arch == Arch::Aarch64 {
+            self.leave()
+        } else {
+            self.pop(&self.frame_record())
+        }
+        self.emit(Op::JumpTo(target));
+    }
+
+    /// The VM's side of that. Returns the callee's entry, and leaves its Method in the thread.
+    pub fn resolve_call(&mut self) {
+        let (m, key, [method, thread, _]) = (self.m, self.m.arguments[1], self.m.free);
+        self.load_from_thread(key, self.anchor("_last_Java_sp"));
+        self.load(key, key, self.saved_registers_size() - m.word);
+        self.look_up(Table::Callees);
+        self.constant(thread, self.addresses.thread);
+        self.store(method, thread, Machine::CALLEE_TARGET);
+        self.load_field(m.free[0], method, "Method::_from_compiled_entry");
     }
 
     /// Serves a return poll. The polling frame is gone, so this returns to its caller.

@@ -22,6 +22,7 @@ pub(super) enum Vm {
     AtSafepoint,
     HandlePoll,
     EntryBarrier,
+    ResolveCall,
     Sleep(u32),
     ArrayCopy(u32),
     /// Takes a return address.
@@ -51,6 +52,8 @@ pub(super) enum Table {
     CatchPads,
     /// By bytecode: where the interpreter goes with an exception, and at which bytecode.
     BytecodeHandlers,
+    /// By return address: the Method that an unresolved call means.
+    Callees,
     /// By bytecode: the nmethod for OSR.
     OsrNmethods,
     /// By return address: the deopt handler, and the offset of the original pc.
@@ -70,6 +73,7 @@ impl Vm {
             Self::AtSafepoint => "InterpreterRuntime::at_safepoint",
             Self::HandlePoll => "SafepointSynchronize::handle_polling_page_exception",
             Self::EntryBarrier => "BarrierSetNMethod::nmethod_stub_entry_barrier",
+            Self::ResolveCall => "SharedRuntime::resolve_opt_virtual_call_C",
             Self::Sleep(_) => "os::naked_sleep",
             Self::ArrayCopy(_) => "JVM_ArrayCopy",
             Self::HandlerForReturnAddress => "SharedRuntime::exception_handler_for_return_address",
@@ -214,6 +218,7 @@ impl Jvm<'_> {
                     self.memory.add_words(&sleep_for(milliseconds).map(|it| Word::Number(it.into())));
                 self.emit(Op::Sleep { timespec: timespec as u32 });
             }
+            Vm::ResolveCall => self.resolve_call(),
             Vm::ArrayCopy(words) => self.copy(words),
             Vm::HandlerForReturnAddress => self.look_up(Table::Handlers),
             Vm::HandlerForPc => {
