@@ -9,7 +9,7 @@ use std::mem::replace;
 use miette::SourceSpan;
 
 use super::vm::Vm;
-use crate::case::{Action, Condition, Event, Mode, Osr, Site, Statement, Tier};
+use crate::case::{Action, Condition, Dispatch, Event, Mode, Osr, Site, Statement, Tier, Way};
 use crate::emit::Test;
 use crate::flow::failing;
 use crate::{Bytecode, Case, CaseError, LogicalFrame, Name, Position};
@@ -54,6 +54,8 @@ pub(super) enum Entry {
     IsReturning,
     PollingWord,
     Method(usize),
+    /// The linker of method handles, for a call that has this many words of arguments.
+    Linker(u32),
     Vm(Vm),
 }
 
@@ -280,7 +282,7 @@ impl Compiler<'_> {
             Action::Loop { count, osr, ref body } => self.repeat(statement, count, osr, body)?,
             Action::If { counter, condition, .. } => self.choose(statement, counter, condition)?,
             Action::Hold { ref body, .. } => self.block(body)?,
-            Action::Call { callee, .. } => self.invoke(statement, callee),
+            Action::Call { callee, way, .. } => self.invoke(statement, callee, way),
             Action::Return => self.leave(),
             Action::Try { ref body, ref handler } => self.attempt(statement, body, handler)?,
             Action::Throw { .. } => {
@@ -312,11 +314,16 @@ impl Compiler<'_> {
         self.put_with(Opcode::New, Entry::Vm(function));
     }
 
-    fn invoke(&mut self, statement: &Statement, callee: usize) {
-        for _ in 0..self.class.methods[callee].parameters {
+    fn invoke(&mut self, statement: &Statement, callee: usize, way: Way) {
+        let (parameters, mut target) = (self.class.methods[callee].parameters, Entry::Method(callee));
+        for _ in 0..parameters {
             self.put(Opcode::Aload0, &[]);
         }
-        let bci = self.put_with(Opcode::Invokevirtual, Entry::Method(callee));
+        if way == Way::Via(Dispatch::MethodHandle) {
+            // The callee becomes one more argument.
+            self.put_with(Opcode::LdcW, replace(&mut target, Entry::Linker(parameters + 1)));
+        }
+        let bci = self.put_with(Opcode::Invokevirtual, target);
         self.class.places.insert(statement.site, (self.method, bci));
         self.class.usage.returns |=
             [Event::Ends, Event::Returns].iter().any(|it| self.happens(statement.site, *it));
@@ -343,7 +350,7 @@ impl Compiler<'_> {
     fn inline(&mut self, statement: &Statement, name: Name, body: &[Statement]) -> Result<(), CaseError> {
         let callee = self.add_method(name, false, 0);
         self.class.inlines.insert(statement.site, callee);
-        self.invoke(statement, callee);
+        self.invoke(statement, callee, Way::Direct);
         let outer = (replace(&mut self.method, callee), std::mem::take(&mut self.handlers));
         self.body(statement.site, statement.span, statement.line, body)?;
         (self.method, self.handlers) = outer;

@@ -186,6 +186,7 @@ impl<'a> Jvm<'a> {
         for entry in &usage.entries {
             match *entry {
                 Entry::Method(method) => self.demand_from_interpreter(method),
+                Entry::Linker(_) => _ = self.demand(Routine::Linker),
                 Entry::Vm(function) => _ = self.demand(Routine::Vm(function)),
                 _ => {}
             }
@@ -229,6 +230,7 @@ impl<'a> Jvm<'a> {
             Routine::ThrowEntry => self.throw_entry(),
             Routine::RemoveActivation => self.remove_activation_entry(),
             Routine::MethodEntry => self.method_entry(),
+            Routine::Linker => self.interpreted_linker(),
             Routine::NativeEntry => self.native_entry(),
             Routine::SignatureHandler => self.signature_handler(),
             Routine::ResultHandler => self.emit(Op::Return),

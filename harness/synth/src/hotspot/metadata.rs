@@ -134,6 +134,9 @@ impl Jvm<'_> {
                 self.link_native(index);
             }
         }
+        let linker = self.addresses.methods[self.linker()].method;
+        let entry = self.memory.address_of(linker, "Method::_from_interpreted_entry");
+        self.memory.put_word(entry, self.existing(Routine::Linker));
         let is_returning = self.memory.allocate(word);
         for (entry, address) in class.cache.iter().zip((self.addresses.cache..).step_by(2 * word as usize)) {
             let value = match *entry {
@@ -142,13 +145,17 @@ impl Jvm<'_> {
                 Entry::IsReturning => Word::Number(is_returning),
                 Entry::PollingWord => Word::Number(self.addresses.thread + self.m.polling_word() as u64),
                 Entry::Vm(function) => self.existing(Routine::Vm(function)),
-                Entry::Method(index) => {
-                    self.memory.put(address + word, word, class.methods[index].parameters.into());
-                    Word::Number(self.addresses.methods[index].method)
-                }
+                Entry::Method(index) => self.link_invoke(address, index, class.methods[index].parameters),
+                Entry::Linker(arguments) => self.link_invoke(address, self.linker(), arguments),
             };
             self.memory.put_word(address, value);
         }
+    }
+
+    /// Notes in a cache entry how many words the return entry is to pop, and gives its Method.
+    fn link_invoke(&mut self, entry: u64, method: usize, arguments: u32) -> Word {
+        self.memory.put_word(entry + self.m.word as u64, Word::Number(arguments.into()));
+        Word::Number(self.addresses.methods[method].method)
     }
 
     fn interpreter_entry(&self, method: usize) -> Routine {

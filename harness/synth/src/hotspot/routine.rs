@@ -42,6 +42,8 @@ pub(super) enum Routine {
     ArrayCopy,
     EntryBarrier,
     SignatureHandler,
+    /// The interpreter's entry of the method through which method handles are called.
+    Linker,
     /// For methods with this many parameters.
     Adapter(u32, Adapter),
     InlineCacheMiss,
@@ -78,6 +80,7 @@ pub(super) enum Kind {
     Buffer = 2,
     Adapter = 3,
     Vtable = 4,
+    MethodHandleAdapter = 5,
     RuntimeStub = 6,
     Deoptimization = 7,
     Safepoint = 8,
@@ -90,7 +93,7 @@ impl Kind {
     pub fn class(self) -> &'static str {
         match self {
             Self::Nmethod => "nmethod",
-            Self::Buffer | Self::Adapter | Self::Vtable => "BufferBlob",
+            Self::Buffer | Self::Adapter | Self::Vtable | Self::MethodHandleAdapter => "BufferBlob",
             Self::RuntimeStub => "RuntimeStub",
             Self::Deoptimization => "DeoptimizationBlob",
             Self::Safepoint => "SafepointBlob",
@@ -128,6 +131,7 @@ impl Routine {
                 (renamed("StubRoutines (2)", "StubRoutines (finalstubs)"), Kind::Buffer)
             }
             Self::SignatureHandler => ("native signature handlers", Kind::Buffer),
+            Self::Linker => ("MethodHandles adapters", Kind::MethodHandleAdapter),
             Self::Adapter(..) => ("I2C/C2I adapters", Kind::Adapter),
             Self::InlineCacheMiss => stub("ic_miss_stub", "Shared Runtime ic_miss_blob"),
             Self::ResolveCall => {

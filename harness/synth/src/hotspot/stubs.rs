@@ -159,6 +159,18 @@ impl Jvm<'_> {
         self.nmethods.insert((self.linker(), None), nmethod);
     }
 
+    /// The linker's entry from the interpreter (`methodHandles_*.cpp`). It drops the last
+    /// argument, a member name, but leaves the sender sp as it was. Our member name is
+    /// the Method itself.
+    pub fn interpreted_linker(&mut self) {
+        let m = self.m;
+        let return_address = m.link.unwrap_or(m.free[0]);
+        self.take_return_address(return_address);
+        self.pop_value(m.method);
+        self.give_return_address(return_address);
+        self.emit(Op::JumpVia(m.method, self.field("Method::_from_interpreted_entry")));
+    }
+
     /// Calls the arraycopy stub.
     pub fn copy(&mut self, words: u32) {
         let [from, to, count, _] = self.m.arguments;
