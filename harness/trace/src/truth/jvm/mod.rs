@@ -8,7 +8,7 @@ mod code_map;
 mod continuation;
 mod rebuild;
 
-use framecheck_recording::{Frame, Stop};
+use framecheck_recording::{Arch, Frame, Stop};
 
 use self::code_map::{CodeMap, Kind as Code, Piece, Purpose};
 use self::rebuild::Rebuild;
@@ -19,6 +19,8 @@ use crate::decode::Kind;
 /// An adapter lowers the stack pointer by at most this: 255 arguments, and alignment.
 const MOST_ARGUMENTS: u64 = 256 * 8 + 16;
 const STACK_ALIGNMENT: u64 = 16;
+/// `Rexception_pc`, in which arm's stub for pending exceptions takes its return address.
+const ARM_EXCEPTION_PC: usize = 5;
 
 pub(super) struct Jvm {
     map: CodeMap,
@@ -77,13 +79,13 @@ impl Jvm {
                 truth.enter(stop);
                 truth.event = Some(Event::InterpreterCall);
             }
-            // With a link register, the interpreter passes on an exception from the VM by
-            // jumping, as if the stub had been called instead.
-            (Code::Template(_), Code::Stub)
+            // With a link register, the interpreter passes on an exception from the VM or
+            // from a native method by jumping, as if the stub had been called instead.
+            (Code::Template(_) | Code::MethodEntry, Code::Stub)
                 if truth.arch.link().is_some()
                     && truth.stack.callers().next().is_some_and(|caller| here.sp < caller.sp) =>
             {
-                truth.enter(stop)
+                Self::forward(truth, stop)
             }
             (Code::Compiled { .. }, Code::Stub | Code::Rebuilder) if by != Kind::Return => {
                 if let Some((stack, _)) = landed.filter(|(_, sp)| here.sp <= *sp) {
@@ -101,6 +103,15 @@ impl Jvm {
             _ => self.resume(truth, stop, from, by),
         }
         true
+    }
+
+    /// Adds the frame that has jumped to the stub for pending exceptions.
+    fn forward(truth: &mut Truth, stop: &Stop<'_>) {
+        if truth.arch != Arch::Arm {
+            return truth.enter(stop);
+        }
+        let caller = Frame { pc: stop.registers.general[ARM_EXCEPTION_PC], ..stop.frame() };
+        truth.change(truth.stack.with(caller, false));
     }
 
     /// Whether a signal handler is sending the thread from a poll in the frame `polled`
