@@ -5,14 +5,14 @@
 
 use framecheck_recording::Arch;
 
-use super::bytecode::Opcode;
+use super::bytecode::{Opcode, Place};
 use super::jvm::Jvm;
 use super::machine::Slot;
 use super::masm::ARM_PC;
 use super::memory::Word;
 use super::routine::Routine;
 use super::vm::{Table, Vm};
-use crate::emit::{Op, Operand, Reg, Test};
+use crate::emit::{Op, Reg, Test};
 
 impl Jvm<'_> {
     /// Tells the VM where exceptions go in interpreted methods.
@@ -21,12 +21,16 @@ impl Jvm<'_> {
             let [entry, handler] = [self.mention(Routine::ReturnEntry), self.demand(Routine::RethrowEntry)];
             self.tabulate(Table::Handlers, Word::Code(entry), Word::Code(handler));
         }
-        for &((method, bci), handler) in &self.class.usage.exceptions {
-            let next =
-                self.demand(handler.map_or(Routine::RemoveActivation, |_| Routine::Template(Opcode::Pop)));
-            let row = self.memory.add_words(&[Word::Code(next), self.bcp((method, handler.unwrap_or(bci)))]);
-            self.tabulate(Table::BytecodeHandlers, self.bcp((method, bci)), Word::Number(row));
+        for &(place, handler) in &self.class.usage.exceptions {
+            self.add_bytecode_handler(place, handler);
         }
+    }
+
+    /// With no `handler`, an exception at that place leaves the method.
+    pub fn add_bytecode_handler(&mut self, (method, bci): Place, handler: Option<u32>) {
+        let next = self.demand(handler.map_or(Routine::RemoveActivation, |_| Routine::Template(Opcode::Pop)));
+        let row = self.memory.add_words(&[Word::Code(next), self.bcp((method, handler.unwrap_or(bci)))]);
+        self.tabulate(Table::BytecodeHandlers, self.bcp((method, bci)), Word::Number(row));
     }
 
     /// Tells the VM that exceptions come out of Java to C.
@@ -228,20 +232,23 @@ impl Jvm<'_> {
     /// Like each of C1's stubs, it leaves with its frame in place if its call of the VM
     /// has made an exception pending (`call_RT` in `c1_Runtime1_*.cpp`).
     pub fn throw_range_check(&mut self) {
-        let (m, pending) = (self.m, self.m.scratch[1]);
+        let m = self.m;
         self.save_registers(&[]);
         self.with_anchor(m.sp, true, |jvm| _ = jvm.call_runtime(Vm::ThrowRangeCheck));
-        self.load(pending, m.thread, m.pending_exception());
-        if m.arch == Arch::Arm {
-            let forward = self.demand(Routine::ForwardInFrame);
-            self.branch(pending, Test::NotEqual, Operand::Number(0), forward);
-        } else {
-            let none = self.program.new_label();
-            self.branch(pending, Test::Equal, Operand::Number(0), none);
-            self.far_jump(Routine::ForwardInFrame);
-            self.bind(none);
-        }
+        self.jump_if_pending(Routine::ForwardInFrame);
         self.emit(Op::Trap);
+    }
+
+    /// Jumps to `stub` if an exception is pending.
+    pub fn jump_if_pending(&mut self, stub: Routine) {
+        if self.m.arch == Arch::Arm {
+            let label = self.demand(stub);
+            return self.branch_on_pending(Test::NotEqual, label);
+        }
+        let none = self.program.new_label();
+        self.branch_on_pending(Test::Equal, none);
+        self.far_jump(stub);
+        self.bind(none);
     }
 
     /// Its blob gives the size of a frame that it never builds.

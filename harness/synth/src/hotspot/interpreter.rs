@@ -6,7 +6,9 @@ use framecheck_recording::Arch;
 use super::jvm::Jvm;
 use super::machine::{Machine, Slot, Version};
 use super::masm::ZERO;
-use crate::emit::{Label, Op, Reg, Test, Width};
+use super::routine::Routine;
+use crate::Role;
+use crate::emit::{Label, Op, Origin, Reg, Test, Width};
 
 /// The length of an invoke.
 pub(super) const INVOKE_LENGTH: u8 = 3;
@@ -150,7 +152,7 @@ impl Jvm<'_> {
         self.add(m.locals, m.locals, -m.word);
     }
 
-    fn load_first_bcp(&mut self, is_native: bool) {
+    pub fn load_first_bcp(&mut self, is_native: bool) {
         if is_native {
             return self.constant(self.m.bcp, 0);
         }
@@ -317,6 +319,15 @@ impl Jvm<'_> {
     /// The interpreter's `call_VM`, of what `target` gives. Returns the label of
     /// the return address in the interpreter frame.
     pub fn call_vm(&mut self, target: impl FnOnce(&mut Self) -> Op) -> Label {
+        self.call_vm_to(false, target)
+    }
+
+    /// The same, for a function that may be one that always `throws`. The way back is then
+    /// dead, but stays as it does in HotSpot: only its return shows x86_64's subroutine
+    /// to be one.
+    pub fn call_vm_to(&mut self, throws: bool, target: impl FnOnce(&mut Self) -> Op) -> Label {
+        let origin = self.program.origin;
+        let way_back = if throws { Origin { role: Role::Trap, ..origin } } else { origin };
         let (m, mut back) = (self.m, None);
         let was_at_bytecode = std::mem::take(&mut self.is_at_bytecode);
         let call = |jvm: &mut Self| {
@@ -328,7 +339,7 @@ impl Jvm<'_> {
         let [helper, end] = [(); 2].map(|()| self.program.new_label());
         let outer = m.link.is_none().then(|| self.emit_call(Op::Call(helper)));
         if outer.is_some() {
-            self.emit(Op::Jump(end));
+            self.program.emit_from(Op::Jump(end), way_back);
             self.bind(helper);
             self.add(m.free[0], m.sp, m.word);
         }
@@ -342,13 +353,17 @@ impl Jvm<'_> {
                 jvm.around_leaf_call(call);
             }
         });
+        if throws {
+            self.jump_if_pending(Routine::ForwardException);
+        }
+        self.program.origin = way_back;
         self.restore(m.bcp, Slot::Bcp);
         self.restore(m.locals, Slot::Locals);
         if outer.is_some() {
             self.emit(Op::Return);
             self.bind(end);
         }
-        self.is_at_bytecode = was_at_bytecode;
+        (self.is_at_bytecode, self.program.origin) = (was_at_bytecode, origin);
         outer.or(back).expect("the call was emitted")
     }
 }

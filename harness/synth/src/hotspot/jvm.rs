@@ -14,7 +14,7 @@ use super::nmethod::Nmethod;
 use super::routine::{Adapter, Part, Routine};
 use super::structs::Structs;
 use super::vm::{Table, Vm};
-use crate::case::{Event, Mode, Site, Tier};
+use crate::case::{Site, Tier};
 use crate::emit::{Label, Op, Origin, Program};
 use crate::{Case, CaseError};
 
@@ -127,14 +127,11 @@ impl<'a> Jvm<'a> {
         self.routines.get(&routine).map_or(Word::Number(0), |it| Word::Code(it.label))
     }
 
-    /// Whether a method has an nmethod. An `inline` has none. A native function that
-    /// throws always has one, since our interpreter's entry cannot pass that on.
+    /// Whether a method has an nmethod. An `inline` has none.
     pub fn is_compiled(&self, method: usize) -> bool {
         self.case.functions.get(method).is_some_and(|function| match function.tier {
             Tier::Interpreted => false,
-            Tier::Native => {
-                function.wrapper || self.case.profile.has(function.site, Mode::Compiled, Event::Throws)
-            }
+            Tier::Native => function.wrapper,
             Tier::Baseline | Tier::Optimising => true,
         })
     }

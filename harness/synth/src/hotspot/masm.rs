@@ -137,6 +137,13 @@ impl Jvm<'_> {
         self.branch(counter, Test::NotEqual, Operand::Number(0), again);
     }
 
+    /// Goes to `label` if the thread's pending exception passes `test` against null.
+    pub fn branch_on_pending(&mut self, test: Test, label: Label) {
+        let pending = self.m.scratch[1];
+        self.load(pending, self.m.thread, self.m.pending_exception());
+        self.branch(pending, test, Operand::Number(0), label);
+    }
+
     /// Emits `code`, or a trap in its place if it never runs.
     pub fn or_trap(&mut self, runs: bool, code: impl FnOnce(&mut Self)) {
         if runs { code(self) } else { self.emit(Op::Trap) }

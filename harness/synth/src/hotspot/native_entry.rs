@@ -5,8 +5,12 @@ use framecheck_recording::Arch;
 
 use super::jvm::Jvm;
 use super::machine::Slot;
+use super::masm::ARM_PC;
+use super::memory::Word;
 use super::routine::Routine;
-use crate::emit::{Op, Reg};
+use super::vm::{Table, Vm};
+use crate::case::{Event, Mode};
+use crate::emit::{Label, Op, Operand, Reg, Test};
 
 /// The words that follow a native method's `Method`.
 const NATIVE_FUNCTION: i32 = 0;
@@ -52,6 +56,54 @@ impl Jvm<'_> {
         }
         self.with_anchor(m.esp, true, |jvm| jvm.call_after_method(NATIVE_FUNCTION));
         self.keep_result();
+        let throwers = self.unwrapped(Event::Throws);
+        if !throwers.is_empty() {
+            let (back, rethrow) = (self.forward_pending(), self.demand(Routine::RethrowEntry));
+            self.tabulate(Table::Handlers, Word::Code(back), Word::Code(rethrow));
+            throwers.into_iter().for_each(|method| self.add_bytecode_handler((method, 0), None));
+        }
+        let returns = !self.unwrapped(Event::Returns).is_empty();
+        self.or_trap(returns, |jvm| jvm.return_from_native(handler));
+    }
+
+    /// The native functions without a wrapper to which `event` happens.
+    fn unwrapped(&self, event: Event) -> Vec<usize> {
+        let happens =
+            |index: usize| self.case.profile.has(self.case.functions[index].site, Mode::Compiled, event);
+        (0..self.case.functions.len())
+            .filter(|it| self.is_native(*it) && !self.is_compiled(*it) && happens(*it))
+            .collect()
+    }
+
+    /// Jumps to the shared stub with the frame in place, if an exception is pending.
+    /// Returns the address in this frame that it is thrown to.
+    fn forward_pending(&mut self) -> Label {
+        let (m, none) = (self.m, self.program.new_label());
+        // The VM finds the handler by the bytecode pointer.
+        self.restore(m.method, Slot::Method);
+        self.load_first_bcp(false);
+        if m.arch == Arch::Arm {
+            let forward = self.demand(Routine::ForwardException);
+            self.save(m.bcp, Slot::Bcp);
+            self.load(m.scratch[0], m.thread, m.pending_exception());
+            self.emit(Op::Compare(m.scratch[0], Operand::Number(0)));
+            // The pc reads as the address after the branch.
+            self.emit(Op::Select { test: Test::NotEqual, to: m.exception_pc, from: ARM_PC });
+            self.emit(Op::Branch(Test::NotEqual, forward));
+            return self.program.here();
+        }
+        self.branch_on_pending(Test::Equal, none);
+        let back = self.call_vm_to(true, |jvm| jvm.far_call(Routine::Vm(Vm::ThrowPending)));
+        self.emit(Op::Trap);
+        self.bind(none);
+        back
+    }
+
+    fn return_from_native(&mut self, handler: Reg) {
+        let m = self.m;
+        if m.arch != Arch::Arm {
+            (0..2).for_each(|_| self.add(m.esp, m.esp, RESULT * m.word));
+        }
         if m.link.is_none() {
             self.load(handler, m.fp, X86_RESULT_HANDLER * m.word);
         }
@@ -119,9 +171,7 @@ impl Jvm<'_> {
             self.add(m.scratch[0], m.esp, -2 * RESULT * m.word);
             self.align_sp(m.scratch[0]);
         }
-        for words in [-RESULT, -RESULT, RESULT, RESULT] {
-            self.add(m.esp, m.esp, words * m.word);
-        }
+        (0..2).for_each(|_| self.add(m.esp, m.esp, -RESULT * m.word));
     }
 
     /// Moves the receiver to where C wants it, and returns the result handler.

@@ -30,6 +30,7 @@ pub(super) enum Vm {
     HandlerForPc,
     HandlerForBytecode,
     ThrowRangeCheck,
+    ThrowPending,
     CounterOverflow,
     MigrationBegin,
     MigrationEnd,
@@ -80,6 +81,7 @@ impl Vm {
             Self::HandlerForPc => "SharedRuntime::compute_compiled_exc_handler",
             Self::HandlerForBytecode => "InterpreterRuntime::exception_handler_for_exception",
             Self::ThrowRangeCheck => "Runtime1::throw_range_check_exception",
+            Self::ThrowPending => "InterpreterRuntime::throw_pending_exception",
             Self::CounterOverflow => "InterpreterRuntime::frequency_counter_overflow",
             Self::MigrationBegin => "SharedRuntime::OSR_migration_begin",
             Self::MigrationEnd => "SharedRuntime::OSR_migration_end",
@@ -210,7 +212,7 @@ impl Jvm<'_> {
     fn vm_body(&mut self, function: Vm) {
         let (m, [_, first, second, _]) = (self.m, self.m.arguments);
         match function {
-            Vm::Lookup | Vm::AtSafepoint | Vm::EntryBarrier | Vm::MigrationEnd => {}
+            Vm::Lookup | Vm::AtSafepoint | Vm::EntryBarrier | Vm::MigrationEnd | Vm::ThrowPending => {}
             Vm::CallHelper => self.call_helper(),
             Vm::HandlePoll => self.assign_in_thread(m.polling_word(), Self::DISARMED),
             Vm::Sleep(milliseconds) => {
