@@ -49,6 +49,7 @@ public class Deoptimization {
         });
         loader.setDaemon(true);
         loader.start();
+        Stepping.warmUp();
 
         Only only = new Only();
         Runnable[] steps = {() -> sink++, () -> sink--, () -> sink = 0, Deoptimization::invalidate};

@@ -22,6 +22,7 @@ public class Replacement {
     }
 
     public static void main(String[] arguments) {
+        Stepping.warmUp();
         Arrays.fill(ROUNDS, 1100);
         Arrays.fill(ROUNDS, 0, WARM, 5_000_000);
         Arrays.fill(LIMITS, -1);

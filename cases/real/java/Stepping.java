@@ -5,8 +5,8 @@ final class Stepping {
 
     static volatile int sink;
 
-    static {
-        // The compiler must see the loop end, or its end would be a deoptimisation.
+    /** The compiler must see the loop end, or its end would be a deoptimisation. */
+    static void warmUp() {
         for (int i = 0; i < 20_000; i++) {
             await(-1);
         }

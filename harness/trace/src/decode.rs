@@ -105,12 +105,12 @@ impl Decoder {
 
     /// The instruction that is about to run at `stop`.
     pub(crate) fn decode(&mut self, stop: &Stop<'_>) -> Decoded {
-        let decoded = self.decode_at(stop, stop.registers.pc);
+        let decoded = self.decode_at(stop.memory, stop.registers.pc, stop.is_thumb());
         Decoded { is_conditional: decoded.is_conditional || it_condition(stop).is_some(), ..decoded }
     }
 
-    fn decode_at(&mut self, stop: &Stop<'_>, address: u64) -> Decoded {
-        let (key @ (_, thumb), bytes) = ((address, stop.is_thumb()), fetch(stop.memory, address));
+    pub(crate) fn decode_at(&mut self, memory: &dyn Memory, address: u64, thumb: bool) -> Decoded {
+        let (key, bytes) = ((address, thumb), fetch(memory, address));
         if let Some((_, decoded)) = self.known.get(&key).filter(|(known, _)| *known == bytes) {
             return *decoded;
         }
@@ -138,7 +138,7 @@ impl Decoder {
             }
             Kind::LoadExclusive => {
                 (0..LONGEST_EXCLUSIVE).find(|_| {
-                    let decoded = self.decode_at(stop, next);
+                    let decoded = self.decode_at(stop.memory, next, stop.is_thumb());
                     next += u64::from(decoded.length);
                     exits.extend(if let Kind::Branch(target) = decoded.kind { Some(target) } else { None });
                     decoded.kind == Kind::StoreExclusive

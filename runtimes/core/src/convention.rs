@@ -22,7 +22,8 @@ pub struct Convention {
     pub throw: Option<(Reg, Layout)>,
     /// A direct jump out of the code may be made with any frame.
     pub jumps_show_nothing: bool,
-    /// The frame wherever the code itself gives no rule.
+    /// The frame wherever the code itself gives no rule. Without `arrivals`, a layout is
+    /// taken only where nothing close ahead changes the frame.
     pub usual: Option<Rule>,
 }
 

@@ -43,14 +43,15 @@ pub(crate) fn resolve(
 }
 
 fn by_convention(analysis: &mut Analysis<'_>, pc: Pc, mut convention: Convention) -> Option<(Rule, Found)> {
-    let (arrivals, usual) = (convention.arrivals.take(), convention.usual.take());
+    let (arrivals, mut usual) = (convention.arrivals.take(), convention.usual.take());
     analysis.convention = Some(convention);
-    if let Some(Rule::Layout(usual)) = usual.as_ref().filter(|_| arrivals.is_none()) {
+    if let Some(usual) = usual.take_if(|usual| arrivals.is_none() && matches!(usual, Rule::Layout(_))) {
         // Far from any change to the frame, there is no need to run to the end of a long function.
+        // Near one, the usual frame may be wrong.
         let effort = core::mem::replace(&mut analysis.effort, EFFORT_TO_CHECK);
         match analysis.run_ahead(pc) {
             Some(layout) => return Some((Rule::Layout(layout), Found::RunAhead)),
-            None if !analysis.changed_frame => return Some((Rule::Layout(usual.clone()), Found::Published)),
+            None if !analysis.changed_frame => return Some((usual, Found::Published)),
             None => analysis.effort = effort,
         }
     }

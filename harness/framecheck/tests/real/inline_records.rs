@@ -21,10 +21,14 @@ pub fn add(trials: &mut Trials) {
     }
 }
 
-/// A class's name without the address that tells one hidden class from another, which
+/// A class's name without the number that tells one hidden class from another, which
 /// JVMTI spells in its own way.
 fn plain(class: &str) -> &str {
-    class.split(['.', '+']).next().unwrap().split("/0x").next().unwrap()
+    let class = class.split(['.', '+']).next().unwrap();
+    class
+        .rsplit_once('/')
+        .filter(|(_, last)| last.starts_with(|c: char| c.is_ascii_digit()))
+        .map_or(class, |(name, _)| name)
 }
 
 /// The frames at `pc`, as the agent writes them.

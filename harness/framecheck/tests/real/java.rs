@@ -55,6 +55,10 @@ static WORKLOADS: &[Workload] = &[
         ..workload("c1-exceptions", "Exceptions", &["[C1]", "throw"])
     },
     Workload {
+        flags: &["-XX:TieredStopAtLevel=1"],
+        ..workload("c1-in-an-initialiser", "Initialiser", &["[C1]"])
+    },
+    Workload {
         flags: &["-Xint"],
         ..workload("interpreter-handles", "Handles", &["[MethodHandles adapters]"])
     },

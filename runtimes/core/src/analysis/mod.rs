@@ -138,6 +138,7 @@ impl<'a> Analysis<'a> {
     /// The layout at `pc` according to each place at which `quest` ends.
     fn layouts_ahead(&mut self, quest: Quest, pc: Pc) -> Option<impl Iterator<Item = Layout>> {
         let mut state = State::initial(self.home.abi);
+        state.renames = self.convention.is_some();
         if pc.kind == PcKind::Returned {
             state.call();
         }

@@ -35,6 +35,8 @@ pub(super) struct State {
     writes: [Writes; 3],
     /// The return address, if a runtime may replace it where it is saved.
     watched: Option<Value>,
+    /// A stack pointer that becomes unknown gets a new name.
+    pub renames: bool,
     /// The flags say whether the stack pointer equals this register.
     sp_against: Option<Reg>,
 }
@@ -48,6 +50,7 @@ impl State {
             slots: ArrayVec::new(),
             writes: Default::default(),
             watched: None,
+            renames: false,
             sp_against: None,
         }
     }
@@ -92,13 +95,13 @@ impl State {
     /// From now on, whatever overwrites the saved `return_address` takes its place,
     /// and a stack pointer that becomes unknown can be renamed.
     pub fn watch(&mut self, return_address: Value) {
-        self.watched = Some(return_address);
+        (self.watched, self.renames) = (Some(return_address), true);
     }
 
     /// Gives the stack pointer a name of its own, so that what is pushed from here
     /// on can be tracked. That is done only where it is unknown, unless `always`.
     pub fn rename_sp(&mut self, at: Address, always: bool) {
-        if self.watched.is_some() && (always || self.sp().is_none()) {
+        if self.renames && (always || self.sp().is_none()) {
             let symbol = Symbol::Renamed(at.0 as u16);
             self.forget(|value| value.symbol == symbol);
             self.set(self.abi.sp, Some(Value { symbol, offset: 0 }));
@@ -141,7 +144,7 @@ impl State {
             Symbol::Register(reg) if reg == self.abi.sp => Some(0),
             Symbol::Register(reg) if self.abi.frame_pointers.contains(reg) => Some(1),
             Symbol::Renamed(_) => Some(2),
-            symbol => self.sp().filter(|sp| sp.symbol == symbol && self.watched.is_some()).map(|_| 2),
+            symbol => self.sp().filter(|sp| sp.symbol == symbol && self.renames).map(|_| 2),
         }
     }
 

@@ -118,9 +118,10 @@ impl Jvm {
     /// to a safepoint blob at `pc`. That frame is then the blob's caller, unless the poll
     /// was that of a return.
     pub fn stays_at_poll(&mut self, truth: &mut Truth, stop: &Stop<'_>, polled: Frame, pc: u64) -> bool {
-        let caller = truth.stack.callers().skip_while(|frame| *frame != polled).nth(1);
-        let stays = self.map.piece(stop.memory, pc).kind == Code::Safepoint
-            && caller.is_none_or(|caller| polled.sp + truth.pushed_by_call() < caller.sp);
+        let mut decode = |address| truth.decoder.decode_at(stop.memory, address, false);
+        let next = polled.pc.saturating_add(decode(polled.pc).length.into());
+        let stays =
+            self.map.piece(stop.memory, pc).kind == Code::Safepoint && decode(next).kind != Kind::Return;
         truth.event = stays.then_some(Event::Safepoint);
         stays
     }
