@@ -117,7 +117,12 @@ fn meets_the_bar(jdk: Jdk, workload: &Workload) {
     let (build, is_native) = (Build::new(jdk.arch), jdk.arch == Arch::HOST);
     let (json, classes) = (build.path("results.json"), classes(&build, &[workload.class]));
     let argument = (workload.class == "Native").then(|| library(&build, jdk.arch, "native"));
-    let stops = if is_thorough() && is_native && jdk.version == 17 { FULL } else { workload.stops };
+    let stops = match workload.stops {
+        _ if is_thorough() && is_native && jdk.version == 17 => FULL,
+        // A step under QEMU takes ten times as long.
+        stops @ ..FULL if !is_native => stops * 2 / 5,
+        stops => stops,
+    };
     let mut last = String::new();
     for wait in if is_native { ["3", "6", "12", "24"] } else { ["10", "20", "40", "80"] } {
         let mut command = framecheck();
