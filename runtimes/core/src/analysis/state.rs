@@ -173,8 +173,18 @@ impl State {
             if let Symbol::Register(reg) = value.symbol {
                 self.writes[way].registers = self.writes[way].registers.with(reg);
             }
-            // With no room the word is merely dirty. Prologues come first, so
-            // the slots that matter are in already.
+            // With no room a word is merely dirty. Code that saves every register must not
+            // crowd out the frame pointer with free ones.
+            let is_free = |value: Value| {
+                matches!(value.symbol, Symbol::Register(reg) if !self.abi.preserved.with(self.abi.sp).contains(reg)
+        && reg != self.abi.link.unwrap_or(TEMPORARY))
+            };
+            if self.slots.is_full()
+                && !is_free(value)
+                && let Some(free) = self.slots.iter().rposition(|(_, held)| is_free(*held))
+            {
+                self.slots.remove(free);
+            }
             let _ = self.slots.try_push((address, value));
         }
     }

@@ -54,6 +54,18 @@ fn immediate(word: u32, out: &mut Instruction) {
             out.clobber(or_zero(word, 0));
             out.flags_if(true);
         }
+        // A move of a rotated run of ones, which is how small negative numbers are made.
+        0b100 if word & 0xe040_03e0 == 0xa040_03e0 => {
+            let (to, ones) = (or_sp(word, 0), u64::MAX >> (63 - bits(word, 15, 10)));
+            let value = ones.rotate_right(bits(word, 21, 16)).cast_signed().try_into();
+            out.push(value.map_or(Op::Clobber(to), |value| Op::Constant { to, value }));
+        }
+        // movn
+        0b101 if word >> 29 == 0b100 && bits(word, 22, 21) == 0 => {
+            if let Some(to) = or_zero(word, 0) {
+                out.push(Op::Constant { to, value: !bits(word, 20, 5).cast_signed() });
+            }
+        }
         // addg, subg, and, orr, eor
         0b011 | 0b100 => out.clobber(Some(or_sp(word, 0))),
         // movz, movk, within what a frame's size can need
@@ -179,7 +191,15 @@ fn memory(word: u32, out: &mut Instruction) {
             );
         }
         0b11 => single(word, out),
-        // Vector structures, which may step their base.
+        // Up to four whole vectors, with a step of their size or of a register.
+        0b00 if is_vector && bits(word, 24, 23) == 0b01 => {
+            let count = [4, 0, 4, 0, 3, 0, 3, 1, 2, 0, 2].get(bits(word, 15, 12) as usize).unwrap_or(&0);
+            out.push(match or_zero(word, 16) {
+                Some(right) => Op::Combine { to: base, left: base, right, subtract: false },
+                None => Op::Set { to: base, from: base, offset: count << (3 + bits(word, 30, 30)) },
+            });
+        }
+        // Other vector structures, which may step their base.
         0b00 if is_vector => out.clobber(Some(base).filter(|_| bit(word, 23))),
         // Exclusive, ordered and compare-and-swap forms.
         0b00 => {

@@ -163,3 +163,18 @@ fn instructions_on_mask_registers_have_their_lengths_and_their_effects() {
     let stored = Op::Overwrite { base: Reg(7), offset: 8, size: 8 };
     assert!(lifted(&[0xc4, 0xe1, 0xf8, 0x91, 0x4c, 0x24, 0x08]).ops.contains(&stored));
 }
+
+#[test]
+fn aarch64_code_that_saves_every_vector_keeps_its_stack_pointer_known() {
+    let op = |word: u32| {
+        let memory = Region { start: START, bytes: &word.to_le_bytes() };
+        let place = Place { address: START, mode: Mode::default() };
+        lift(Arch::Aarch64, &memory, place, &(START..Address(u64::MAX))).unwrap().ops[0]
+    };
+    let (x8, sp) = (Reg(8), Reg(31));
+    // orr x8, xzr, #-32; movn x8, #31
+    assert_eq!([op(0xb27b_ebe8), op(0x9280_03e8)], [Op::Constant { to: x8, value: -32 }; 2]);
+    // st1 {v28.1d-v31.1d}, [sp], x8; ld1 {v0.2d-v3.2d}, [sp], #64
+    assert_eq!(op(0x0c88_2ffc), Op::Combine { to: sp, left: sp, right: x8, subtract: false });
+    assert_eq!(op(0x4cdf_2fe0), Op::Set { to: sp, from: sp, offset: 64 });
+}
