@@ -1,7 +1,7 @@
 //! What a runtime's calling conventions say of code that its metadata does not
 //! describe.
 
-use crate::{Layout, Pc, Reg, Rule};
+use crate::{Address, Layout, Pc, Reg, Rule};
 
 /// How control enters and leaves code that a runtime wrote by its own rules: an
 /// interpreter, a stub, an adapter, or a compiler's output between safepoints.
@@ -25,6 +25,22 @@ pub struct Convention {
     /// The frame wherever the code itself gives no rule. Without `arrivals`, a layout is
     /// taken only where nothing close ahead changes the frame.
     pub usual: Option<Rule>,
+    /// Set if not even the way into the code is known. Only `throw` then counts too.
+    pub bounded: Option<Bounded>,
+}
+
+/// Code of which only the bounds are known. It holds no data, and each part of it is
+/// either called or jumped to with a frame in place.
+#[derive(Clone, Debug)]
+pub struct Bounded {
+    /// Where the code does not show which, a part that starts no later than this is called.
+    pub called_until: Address,
+    /// The frame that a jump leaves in place, and that a throw lands in. It counts from
+    /// the frame pointer.
+    pub frame: Layout,
+    /// A return address at which this code has the frame that its own later parts are
+    /// entered with, in case that is larger than `frame`.
+    pub body: Option<Pc>,
 }
 
 /// The places at which control comes into some code.

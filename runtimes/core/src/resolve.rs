@@ -44,7 +44,11 @@ pub(crate) fn resolve(
 
 fn by_convention(analysis: &mut Analysis<'_>, pc: Pc, mut convention: Convention) -> Option<(Rule, Found)> {
     let (arrivals, mut usual) = (convention.arrivals.take(), convention.usual.take());
+    let bounded = convention.bounded.clone();
     analysis.convention = Some(convention);
+    if let Some(bounded) = bounded {
+        return analysis.follow_bounded(pc, &bounded).map(|(layout, found)| (Rule::Layout(layout), found));
+    }
     if let Some(usual) = usual.take_if(|usual| arrivals.is_none() && matches!(usual, Rule::Layout(_))) {
         // Far from any change to the frame, there is no need to run to the end of a long function.
         // Near one, the usual frame may be wrong.

@@ -143,6 +143,8 @@ impl Layout {
                 caller.set(reg, value);
             }
         }
+        // A runtime with a stack pointer of its own may have been called by C.
+        caller.set(abi.arch.abi().sp, sp.0);
         caller.set(abi.sp, sp.0);
         Ok(Context { pc, registers: caller })
     }

@@ -113,7 +113,8 @@ impl Module {
         let entry = loaded(code_address(&file, file.entry()).0);
         let start = pieces.at(entry).filter(|_| is_program).and_then(|piece| match piece.entry {
             Some(start) => (start.address == entry).then(|| piece.extent.clone()),
-            None => (abi.arch == Arch::Arm).then(|| entry..Address(entry.0.saturating_add(ARM_START))),
+            None => (abi.arch == Arch::Arm)
+                .then(|| entry..piece.extent.end.min(Address(entry.0.saturating_add(ARM_START)))),
         });
         let is_libc =
             abi.arch == Arch::Arm && symbols.iter().any(|symbol| symbol.name == "gnu_get_libc_version");

@@ -13,18 +13,15 @@ use crate::{Arrivals, Base, Layout, Pc, RegSet, Source};
 impl Analysis<'_> {
     /// The layout at `pc`, from the first of `arrivals` that leads there.
     pub fn follow_arrivals(&mut self, pc: Pc, arrivals: &Arrivals) -> Option<Layout> {
-        let start = self.arrival_before(pc, arrivals)?;
+        let start = if arrivals.repeated { self.first_to_reach(pc, arrivals.start)? } else { arrivals.start };
         let frame = self.frame_at(start, arrivals)?;
         self.follow_frame(start, &frame, pc)
     }
 
     /// The earliest arrival sees most: it alone knows of a frame that is removed
     /// before a later one.
-    fn arrival_before(&mut self, pc: Pc, arrivals: &Arrivals) -> Option<Pc> {
-        if !arrivals.repeated {
-            return Some(arrivals.start);
-        }
-        let (mut at, mut is_arrival) = (arrivals.start, true);
+    pub(super) fn first_to_reach(&mut self, pc: Pc, first: Pc) -> Option<Pc> {
+        let (mut at, mut is_arrival) = (first, true);
         while at.address <= pc.inside() {
             if is_arrival && self.state_at(pc, &[Some(at)]).is_some() {
                 return Some(at);
@@ -62,17 +59,18 @@ impl Analysis<'_> {
         if agrees { Some(arrivals.frame.clone()) } else { arrivals.otherwise.clone() }
     }
 
-    fn follow_frame(&mut self, start: Pc, frame: &Layout, pc: Pc) -> Option<Layout> {
+    pub(super) fn follow_frame(&mut self, start: Pc, frame: &Layout, pc: Pc) -> Option<Layout> {
         // A loop that pushes leaves the stack pointer unknown. The first pass finds
         // where, and the second gives it a new name there.
         self.renamed.clear();
         let mut layout = None;
+        let has_unseen_paths = self.convention.as_ref().is_some_and(|it| it.bounded.is_some());
         for _ in 0..2 {
             self.reset();
             let mut state = State::initial(self.home.abi);
             let caller = Caller::hold(frame, &mut state, &mut self.workspace.loads)?;
             self.run(Quest::Reach(pc), [start].into_iter(), &state).ok()?;
-            layout = caller.locate(self.goal(pc)?);
+            layout = caller.locate(self.goal(pc)?, has_unseen_paths);
             let lost = self.workspace.blocks.joins().filter(|join| join.state.sp().is_none());
             self.renamed = lost.map(|join| join.place.address).take(self.renamed.capacity()).collect();
             if self.renamed.is_empty() {
@@ -114,7 +112,7 @@ impl Caller {
     }
 
     /// Where they are in `state`.
-    fn locate(&self, state: &State) -> Option<Layout> {
+    fn locate(&self, state: &State, has_unseen_paths: bool) -> Option<Layout> {
         let abi = state.abi();
         // An unseen path may move the stack pointer, but not the frame pointer.
         let bases = || [abi.fp, abi.sp].into_iter().chain(RegSet(u32::MAX).iter());
@@ -136,12 +134,23 @@ impl Caller {
             }
             _ => false,
         };
+        // A frame that is nested at an unknown depth has saved the outer frame pointer.
+        let by_saved_fp = || {
+            let saved = state.slot_contents(state.get(abi.fp)?)?;
+            Some((Source::Memory(Base::Register(abi.fp), 0), self.sp.minus(saved)?))
+        };
         let places = [in_register(self.sp), in_slot(self.sp, None)].into_iter().flatten();
-        let caller_sp = places.clone().find(is_kept).or(places.clone().next())?;
+        let places = places.map(|source| (source, 0)).chain(by_saved_fp());
+        let (caller_sp, bias) =
+            places.clone().find(|(source, _)| is_kept(source)).or(places.clone().next())?;
         // A slot dies unseen if the stack pointer is loaded with a value above it.
         let link = abi.link.filter(|link| state.get(*link) == Some(self.return_address));
+        // But a path from a handler may have overwritten the link register.
+        let link =
+            link.filter(|_| !has_unseen_paths || in_slot(self.return_address, Some(self.sp)).is_none());
         let return_address = link.map(|link| Source::Value(Base::Register(link), 0));
         let mut layout = Layout::new(abi, caller_sp, return_address.or_else(|| place(self.return_address))?);
+        layout.bias = bias;
         for (reg, value) in RegSet(u32::MAX).iter().zip(self.registers) {
             let source = match value {
                 Some(value) if state.get(reg) == Some(value) => Some(Source::Value(Base::Register(reg), 0)),

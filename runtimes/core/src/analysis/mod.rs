@@ -7,6 +7,7 @@
 
 mod arrivals;
 mod blocks;
+mod bounded;
 mod explore;
 mod layouts;
 mod state;

@@ -87,6 +87,16 @@ impl State {
         self.slots.iter().filter(move |(_, held)| *held == value).map(|(address, _)| *address)
     }
 
+    /// The known value that has been stored at `address`.
+    pub fn slot_contents(&self, address: Value) -> Option<Value> {
+        self.slots.iter().find(|(slot, _)| *slot == address).map(|(_, value)| *value)
+    }
+
+    /// The registers whose initial values have been stored on the stack.
+    pub fn saved(&self) -> RegSet {
+        RegSet(self.writes.iter().fold(0, |set, writes| set | writes.registers.0))
+    }
+
     /// Tracks a word that holds `value` from the start, so as to notice its release.
     pub fn note_slot(&mut self, address: Value, value: Value) {
         let _ = self.slots.try_push((address, value));
@@ -191,8 +201,8 @@ impl State {
 
     /// The word at `address`.
     pub fn load(&self, address: Value, loads: &mut Loads) -> Option<Value> {
-        if let Some((_, value)) = self.slots.iter().find(|(slot, _)| *slot == address) {
-            return Some(*value);
+        if let Some(value) = self.slot_contents(address) {
+            return Some(value);
         }
         let way = self.way(address);
         let dead = way == Some(0) && address.offset < -i32::from(self.abi.red_zone);
