@@ -26,5 +26,5 @@ pub use synthetic::{CaseRun, Job, Line, run_case};
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../../docs/library.md"), include_str!("../../../docs/hotspot.md"))]
+#[doc = concat!(include_str!("../../../docs/library.md"), include_str!("../../../docs/hotspot.md"), include_str!("../../../docs/dart.md"))]
 struct Manual;

@@ -101,8 +101,9 @@ fn frames(answer: &Answer, stop: &Stop<'_>, names: &mut Names) -> Vec<StackFrame
         names.renew(stop, inside);
         let own = std::iter::from_fn(|| scopes.next_if(|(owner, _)| *owner == index));
         let methods = own.map(|(_, scope)| {
-            let (name, file) =
-                names.method(stop, scope.function).unwrap_or_else(|| (format!("#{}", scope.function), None));
+            let (name, file) = names
+                .method(stop, inside, scope.function)
+                .unwrap_or_else(|| (format!("#{}", scope.function), None));
             SourceFrame { name, file, line: scope.position }
         });
         StackFrame {

@@ -26,7 +26,8 @@ fn the_built_in_suite_passes_and_each_case_has_a_result_or_a_reason() {
         let own =
             results.iter().filter(|it| it["runtime"] == dialect.runtime && it["version"] == dialect.version);
         let judged: Vec<_> = own.map(|result| result["case"].as_str().unwrap()).collect();
-        let reasons = ran.stdout.lines().skip_while(|line| !line.contains(&dialect.to_string())).skip(1);
+        let is_heading = |line: &str| line.split([' ', ',', ':']).any(|word| word == dialect.to_string());
+        let reasons = ran.stdout.lines().skip_while(|line| !is_heading(line)).skip(1);
         let reasons = reasons.take_while(|line| line.starts_with(' '));
         let excused: Vec<_> = reasons.filter_map(|line| line.split_whitespace().next()).collect();
         let names = listed.lines().filter_map(|line| line.split(' ').next());
@@ -44,7 +45,8 @@ fn a_case_that_is_not_applicable_is_listed_and_never_passes() {
         let ran = run([command, "calls/tail", "--runtime", "hotspot"]).complains(3, "no case is applicable");
         assert!(ran.stdout.contains("calls/tail  line 4: HotSpot makes no tail calls"), "{}", ran.stdout);
         assert!(!ran.stdout.contains("passed"));
-        let others = run([command, "calls/tail"]).exits(0).stdout;
+        let others =
+            run([command, "calls/tail", "--runtime", "hotspot", "--runtime", "llvm"]).exits(0).stdout;
         assert!(others.contains("not applicable to hotspot@8") && others.matches("passed").count() == 1);
     }
 }

@@ -51,6 +51,16 @@ const HOTSPOT_SHAPES: [(&str, &[&str], bool); 12] = [
     ("exceptions/no-wrapper", &["method entry point (kind = native"], false),
 ];
 
+/// The same for Dart, where Dart 3 stands for all.
+const DART_SHAPES: [(&str, &[&str], bool); 6] = [
+    ("boundaries/abutting", &["main", "thrower", "next", "stub"], true),
+    ("stubs/dispatch", &["leaf", "stub Switch", "stub Mega"], false),
+    ("stubs/frameless-callers", &["setter", "stub Write"], false),
+    ("safepoints/return-poll", &["polled", "stub StackOverflow"], false),
+    ("native/round-trip", &["main"], false),
+    ("suspension/resume", &["generator", "stub Suspend", "stub Re"], false),
+];
+
 /// The core, with every rule found afresh or every rule in its cache.
 struct Tempered {
     core: Core,
@@ -90,7 +100,9 @@ fn run_exactly(name: &str, case: &Case, arch: Arch, dialect: &'static Dialect) -
             case.unmet_expects()
         );
         assert_eq!(outcome.frames.exact, outcome.stops);
-        assert!(outcome.inlined.exact > 0, "no safepoint was judged");
+        // Dart records nothing at the return address of a call to C, and this case has no other.
+        let has_safepoint = (dialect.runtime, name) != ("dart", "native/round-trip");
+        assert_eq!(outcome.inlined.exact > 0, has_safepoint, "whether a safepoint was judged");
         assert_eq!(outcome.values.exact > 0, dialect.runtime == "llvm", "only stack maps carry values");
     }
     assert!(run.idle_lines.is_empty(), "instructions of lines {:?} never ran", run.idle_lines);
@@ -119,8 +131,10 @@ fn shape(name: &str, arch: Arch, dialect: &Dialect) -> Option<&'static [&'static
     if dialect.runtime == "llvm" {
         return (SHAPES.contains(&name) || ARM_SHAPES.contains(&(name, arch))).then_some(&[""]);
     }
-    let (_, starts, varies) = HOTSPOT_SHAPES.iter().find(|(case, ..)| *case == name)?;
-    (*varies || dialect.version == "17").then_some(starts)
+    let (shapes, usual) =
+        if dialect.runtime == "dart" { (&DART_SHAPES[..], "3") } else { (&HOTSPOT_SHAPES[..], "17") };
+    let (_, starts, varies) = shapes.iter().find(|(case, ..)| *case == name)?;
+    (*varies || dialect.version == usual).then_some(starts)
 }
 
 /// The case with other hints, which must not change its stacks.
@@ -187,6 +201,20 @@ fn control_fails_in_compiled_java(arch: Arch, dialect: &'static Dialect) {
     }
 }
 
+/// The control is right in the body of a function that has a frame. It is wrong throughout
+/// one that has none, and in the stubs beneath that.
+fn control_fails_in_frameless_dart(arch: Arch, dialect: &'static Dialect) {
+    let run = run_with("frame-pointer", "stubs/frameless-callers", arch, dialect);
+    for function in ["setter", "stub WriteBarrierWrappers", "stub WriteBarrier"] {
+        assert!(judged(&run, function, Verdict::Exact).is_empty());
+        assert!(judged(&run, function, Verdict::Wrong).len() > 3);
+    }
+    let run = run_with("frame-pointer", "frames/frame-pointer", arch, dialect);
+    assert!(
+        [Verdict::Exact, Verdict::Wrong].iter().all(|verdict| judged(&run, "middle", *verdict).len() > 1)
+    );
+}
+
 /// The guesses fit small frames, and stubs that have none. They are wrong where a frame
 /// pointer is set, where the size of a frame needs a rotated constant, and where an
 /// exception's return address is not in the link register.
@@ -219,7 +247,9 @@ fn control_fails_outside_frame_records(arch: Arch, dialect: &'static Dialect) {
 
 fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'static Dialect) {
     let is_emulated = arch != Arch::HOST || support::runner().is_some();
-    let is_optional = is_emulated && dialect.runtime == "hotspot" && dialect.version != "25";
+    let is_newest =
+        matches!((dialect.runtime, dialect.version), ("llvm", _) | ("hotspot", "25") | ("dart", "3"));
+    let is_optional = is_emulated && !is_newest;
     let skips = is_optional && std::env::var_os("FRAMECHECK_ALL_VERSIONS").is_none();
     for file in cases.iter().filter(|file| dialect.obstacle(&file.parse().unwrap()).is_none()).cloned() {
         let name = format!("{arch}::{dialect}::{}", file.name);
@@ -227,16 +257,16 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
         if skips && shape(&file.name, arch, dialect).is_none() {
             trials.skip(
                 name,
-                "older JDKs run every case under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
+                "older versions run every case under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
             );
         } else {
             trials.add_for(arch, name, &[], move || conform(&file, arch, dialect));
         }
     }
-    let control = if dialect.runtime == "llvm" {
-        control_fails_outside_frame_records
-    } else {
-        control_fails_in_compiled_java
+    let control = match dialect.runtime {
+        "llvm" => control_fails_outside_frame_records,
+        "dart" => control_fails_in_frameless_dart,
+        _ => control_fails_in_compiled_java,
     };
     trials.add_for(arch, format!("{arch}::{dialect}::control"), &[], move || control(arch, dialect));
     if (arch, dialect.runtime, dialect.version) == (Arch::Arm, "hotspot", "17") {
@@ -247,7 +277,8 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
 
 fn main() {
     let (mut trials, cases) = (Trials::default(), built_in_cases());
-    let mut shapes = SHAPES.into_iter().chain(HOTSPOT_SHAPES.map(|(case, ..)| case));
+    let mut shapes =
+        SHAPES.into_iter().chain(HOTSPOT_SHAPES.iter().chain(&DART_SHAPES).map(|(case, ..)| *case));
     assert!(shapes.all(|shape| cases.iter().any(|case| case.name == shape)));
     for arch in Arch::ALL {
         DIALECTS.iter().for_each(|dialect| add_cell(&mut trials, &cases, arch, dialect));

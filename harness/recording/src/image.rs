@@ -67,6 +67,8 @@ pub struct Image {
     pub data: Segment,
     /// The stack's addresses.
     pub stack: Range<u64>,
+    /// While the stack pointer has this value, this other register bounds the live stack.
+    pub parked_sp: Option<(u64, usize)>,
     /// The registers at the first instruction. Free ones hold junk.
     pub start: Registers,
     /// The instruction that ends the process. It is the last stop.

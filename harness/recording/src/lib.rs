@@ -11,4 +11,4 @@ mod stop;
 
 pub use arch::Arch;
 pub use image::{Image, Instruction, Segment};
-pub use stop::{Frame, Memory, Module, Process, RecordKind, Registers, Stop};
+pub use stop::{DartCache, Frame, Memory, Module, Process, RecordKind, Registers, Stop};

@@ -49,6 +49,13 @@ pub struct Module {
     pub bias: u64,
 }
 
+impl Module {
+    /// Whether both are one loading of one file.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file) && self.bias == other.bias
+    }
+}
+
 /// The intrinsic behind an LLVM stack map record. The record does not say, so
 /// its producer tells every unwinder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +68,20 @@ pub enum RecordKind {
     Patchpoint,
 }
 
+/// Where a Dart VM of 2018 has built an isolate's table of code. No file or symbol
+/// says, so its embedder tells every unwinder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DartCache {
+    /// The `ReversePcLookupCache`.
+    pub address: u64,
+    /// The tagged pointer to its Array of Code objects.
+    pub code_order_table: u64,
+    /// The offset of the pointer from a Code object to its Instructions.
+    pub instructions_offset: u16,
+    /// The offset of the code in those.
+    pub header_size: u16,
+}
+
 /// What an unwinder attaches to. It looks the same for an image and for a real
 /// program.
 #[derive(Clone, Debug)]
@@ -71,6 +92,15 @@ pub struct Process {
     pub modules: Vec<Module>,
     /// Stack map ids and their kinds. Any other id is a statepoint.
     pub record_kinds: Vec<(u64, RecordKind)>,
+    /// The tables of a Dart VM of 2018.
+    pub dart_caches: Vec<DartCache>,
+}
+
+impl Process {
+    /// One that has loaded nothing yet.
+    pub fn new(arch: Arch) -> Self {
+        Self { arch, modules: Vec::new(), record_kinds: Vec::new(), dart_caches: Vec::new() }
+    }
 }
 
 /// The state before one instruction. It is all that an unwinder sees.

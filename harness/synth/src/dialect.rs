@@ -4,7 +4,7 @@ use std::fmt;
 
 use framecheck_recording::{Arch, Image};
 
-use crate::{Case, CaseError, Witness, hotspot, llvm};
+use crate::{Case, CaseError, Witness, dart, hotspot, llvm};
 
 /// A case, made into a program.
 #[derive(Clone, Debug)]
@@ -30,7 +30,15 @@ pub struct Dialect {
 }
 
 /// Every dialect.
-pub static DIALECTS: &[Dialect] = &[llvm::DIALECT, hotspot::JDK_8, hotspot::JDK_17, hotspot::JDK_25];
+pub static DIALECTS: &[Dialect] = &[
+    llvm::DIALECT,
+    hotspot::JDK_8,
+    hotspot::JDK_17,
+    hotspot::JDK_25,
+    dart::OF_2018,
+    dart::DART_2,
+    dart::DART_3,
+];
 
 impl Dialect {
     /// How the format is verified on `arch`: `live`, `from source` or

@@ -40,7 +40,7 @@ pub(crate) fn write<'a>(
     for function in functions {
         let start = code.address(function.start);
         // gimli takes the section to be at address 0.
-        let relative = Address::Constant(start.wrapping_sub(address));
+        let relative = Address::Constant(start.wrapping_sub(address) & u64::MAX >> (64 - 8 * word));
         let mut fde = FrameDescriptionEntry::new(relative, (code.address(function.end) - start) as u32);
         for (label, row) in
             function.rows.iter().filter(|(label, _)| code.address(*label) < code.address(function.end))

@@ -6,7 +6,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use framecheck_recording::{Arch, Image, Instruction, Module, Process, RecordKind, Registers, Segment};
+use framecheck_recording::{
+    Arch, DartCache, Image, Instruction, Module, Process, RecordKind, Registers, Segment,
+};
 use object::build::elf::{Builder, SectionData, SectionId};
 use object::{Endianness, elf};
 use rand::rngs::Xoshiro256PlusPlus;
@@ -28,6 +30,11 @@ pub(crate) const LARGEST_STACK: u64 = (STACK_END - DATA_ADDRESS) / 4 * 3;
 /// Stack above the first frame, and below the deepest.
 const STACK_MARGIN: u64 = 256;
 
+/// The addresses of the stack for a run with these needs.
+pub(crate) fn stack_for(survey: Survey) -> Range<u64> {
+    STACK_END - (survey.stack + 2 * STACK_MARGIN).next_multiple_of(4096)..STACK_END
+}
+
 /// A function symbol.
 pub(crate) struct Symbol {
     pub name: String,
@@ -40,12 +47,15 @@ pub(crate) struct Linker {
     arch: Arch,
     text: Vec<u8>,
     sections: Vec<(&'static str, Range<usize>)>,
+    /// Sections that are only in the file.
+    pub unloaded: Vec<(&'static str, Vec<u8>)>,
     pub data: Vec<u8>,
-    /// The exported variables in the data.
+    /// The exported variables.
     pub variables: Vec<(String, Range<u64>)>,
     /// The first is where the process starts, and ends with its exit.
     pub symbols: Vec<Symbol>,
     pub record_kinds: Vec<(u64, RecordKind)>,
+    pub dart_caches: Vec<DartCache>,
     pub return_addresses: Vec<u64>,
 }
 
@@ -57,10 +67,12 @@ impl Linker {
             arch,
             text: Vec::new(),
             sections: Vec::new(),
+            unloaded: Vec::new(),
             data,
             variables,
             symbols,
             record_kinds,
+            dart_caches: Vec::new(),
             return_addresses,
         };
         linker.add_section(".text", code);
@@ -81,7 +93,7 @@ impl Linker {
 
     pub fn link(mut self, notes: &[Note], survey: Survey) -> Result<Image, object::build::Error> {
         self.data.resize(self.data.len().max(1).next_multiple_of(16), 0);
-        let stack = STACK_END - (survey.stack + 2 * STACK_MARGIN).next_multiple_of(4096)..STACK_END;
+        let stack = stack_for(survey);
         let module = Module { name: "image".into(), file: self.file(&stack)?.into(), bias: 0 };
         let instructions: Vec<_> = (notes.iter().filter(|note| !note.role.is_dead()))
             .map(|note| Instruction { address: note.address, length: note.length as u8, thumb: note.thumb })
@@ -96,10 +108,12 @@ impl Linker {
                 arch: self.arch,
                 modules: vec![module],
                 record_kinds: self.record_kinds,
+                dart_caches: self.dart_caches,
             }),
             text: Segment { address: TEXT_ADDRESS, bytes: self.text },
             data: Segment { address: DATA_ADDRESS, bytes: self.data },
             stack,
+            parked_sp: None,
             instructions,
             decoys: self.return_addresses,
             budget: survey.instructions,
@@ -178,16 +192,31 @@ impl Linker {
             segment.recalculate_ranges(&builder.sections);
         }
 
-        self.add_symbols(&mut builder, text[0], data);
+        self.add_unloaded(&mut builder);
+        self.add_symbols(&mut builder, &text, data);
         let mut file = Vec::new();
         builder.write(&mut file)?;
         Ok(file)
     }
 
-    fn add_symbols<'a>(&'a self, builder: &mut Builder<'a>, text: SectionId, data: SectionId) {
-        let functions = self.symbols.iter().map(|it| (&it.name, &it.range, it.thumb, text, elf::STT_FUNC));
-        let variables =
-            self.variables.iter().map(|(name, range)| (name, range, false, data, elf::STT_OBJECT));
+    fn add_unloaded<'a>(&'a self, builder: &mut Builder<'a>) {
+        for (name, bytes) in &self.unloaded {
+            let section = builder.sections.add();
+            (section.name, section.sh_type) = ((*name).into(), elf::SHT_PROGBITS);
+            (section.sh_addralign, section.data) = (1, SectionData::Data(bytes[..].into()));
+        }
+    }
+
+    fn add_symbols<'a>(&'a self, builder: &mut Builder<'a>, text: &[SectionId], data: SectionId) {
+        let section_at = |address: u64| {
+            let holds = |(_, range): &(_, Range<usize>)| range.contains(&((address - TEXT_ADDRESS) as usize));
+            self.sections.iter().position(holds).map_or(data, |index| text[index])
+        };
+        let functions = self.symbols.iter().map(|it| (&it.name, &it.range, it.thumb, text[0], elf::STT_FUNC));
+        let variables = self
+            .variables
+            .iter()
+            .map(|(name, range)| (name, range, false, section_at(range.start), elf::STT_OBJECT));
         for (name, range, thumb, section, kind) in functions.chain(variables) {
             let symbol = builder.symbols.add();
             symbol.name = name.as_str().into();

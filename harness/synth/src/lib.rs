@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod case;
+mod dart;
 mod dialect;
 mod eh_frame;
 mod elf;

@@ -7,6 +7,7 @@
 //!
 //! [`Attached`] gives one stop in each thread of a process that is already running.
 
+mod dart;
 mod debugger;
 mod decode;
 mod error;

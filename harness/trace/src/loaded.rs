@@ -8,6 +8,7 @@ use std::sync::Arc;
 use framecheck_recording::{Memory, Module, Process};
 use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
 
+use crate::dart;
 use crate::debugger::{Backing, Mapping};
 use crate::fetched::Constant;
 use crate::host::link_base;
@@ -95,9 +96,11 @@ impl Loaded {
 
 fn functions_in(module: &Module, name: &str) -> Vec<u64> {
     let Ok(file) = object::File::parse(&*module.file) else { return Vec::new() };
+    let is_dart = !dart::code_in(module).is_empty();
+    let is_named = |symbol: &str| symbol == name || (is_dart && dart::is_numbered(symbol, name));
     (file.symbols().chain(file.dynamic_symbols()))
         .filter(|symbol| {
-            symbol.kind() == SymbolKind::Text && symbol.is_definition() && symbol.name() == Ok(name)
+            symbol.kind() == SymbolKind::Text && symbol.is_definition() && symbol.name().is_ok_and(is_named)
         })
         .map(|symbol| symbol.address().wrapping_add(module.bias))
         .collect()
@@ -106,7 +109,7 @@ fn functions_in(module: &Module, name: &str) -> Vec<u64> {
 /// The ELF file in `mapping`. Anything else is code without metadata.
 fn module_in(mapping: &Mapping, memory: &dyn Memory) -> Option<Module> {
     let length = mapping.range.end.checked_sub(mapping.range.start)?;
-    let (name, bytes) = match &mapping.backing {
+    let (mut name, mut bytes) = match &mapping.backing {
         Backing::File { path, .. } | Backing::FileStart { path, .. } => {
             let source = Some(mapping.source.as_ref().unwrap_or(path)).filter(|source| source.is_file())?;
             (path.file_name()?.to_string_lossy().into_owned(), fs::read(source).ok()?)
@@ -118,9 +121,16 @@ fn module_in(mapping: &Mapping, memory: &dyn Memory) -> Option<Module> {
         }
         _ => return None,
     };
+    let mut skipped = 0;
+    if let Backing::File { offset, .. } = mapping.backing
+        && let Some(start) = dart::appended_at(&bytes).filter(|start| *start as u64 <= offset)
+    {
+        (name, bytes, skipped) = (name + "[snapshot]", bytes.split_off(start), start as u64);
+    }
     let file = object::File::parse(&*bytes).ok()?;
     let linked_at = match mapping.backing {
         Backing::File { offset, .. } => {
+            let offset = offset - skipped;
             let segment = file.segments().find(|segment| {
                 let (start, size) = segment.file_range();
                 segment.permissions().executable()

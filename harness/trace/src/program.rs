@@ -16,7 +16,7 @@ use crate::host::arch_of_file;
 use crate::loaded::Loaded;
 use crate::ptrace::Ptrace;
 use crate::truth::{Origin, Truth};
-use crate::{Ending, Era, Error, Visit};
+use crate::{Ending, Era, Error, Visit, dart};
 
 /// The truth follows a program from its entry for this many instructions. If
 /// the trace starts within them, it knows every frame.
@@ -64,7 +64,7 @@ pub struct Launch {
 pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, Vec<Era>), Error> {
     let debugger = start(launch)?;
     let arch = debugger.arch();
-    let process = Process { arch, modules: Vec::new(), record_kinds: launch.record_kinds.clone() };
+    let process = Process { record_kinds: launch.record_kinds.clone(), ..Process::new(arch) };
     let mut session = Session {
         registers: debugger.registers()?,
         debugger,
@@ -220,7 +220,11 @@ impl Session {
         self.refresh()?;
         let targets = self.loaded.functions(name.unwrap_or("main"), entry);
         if targets.is_empty() {
-            return name.map_or(Ok(()), |name| Err(Error::NoSymbol(name.into())));
+            return match (self.loaded.functions(dart::INITIALIZE, entry), name) {
+                (vm, _) if !vm.is_empty() => self.reach_in_snapshot(&vm, name.unwrap_or("main"), &early),
+                (_, Some(name)) => Err(Error::NoSymbol(name.into())),
+                (_, None) => Ok(()),
+            };
         }
         for _ in 0..LEAD_IN {
             if targets.contains(&self.registers.pc) {
@@ -235,7 +239,29 @@ impl Session {
             }
             self.step()?.map_or(Ok(()), |ending| Err(early(ending)))?;
         }
-        self.debugger.run_to(&targets)?.map_or(Ok(()), |ending| Err(early(ending)))?;
+        self.run_to_function(&targets, &early)
+    }
+
+    /// A Dart runtime has loaded its snapshot by the time it gets to `vm`.
+    fn reach_in_snapshot(
+        &mut self,
+        vm: &[u64],
+        name: &str,
+        early: &dyn Fn(Ending) -> Error,
+    ) -> Result<(), Error> {
+        self.run_to_function(vm, early)?;
+        let targets = self.loaded.functions(name, self.registers.pc);
+        if targets.is_empty() {
+            return Err(Error::Unsupported(format!(
+                "neither the Dart runtime nor a snapshot has a function `{}`; if the snapshot is stripped, use --after",
+                name.escape_debug()
+            )));
+        }
+        self.run_to_function(&targets, early)
+    }
+
+    fn run_to_function(&mut self, targets: &[u64], early: &dyn Fn(Ending) -> Error) -> Result<(), Error> {
+        self.debugger.run_to(targets)?.map_or(Ok(()), |ending| Err(early(ending)))?;
         self.resynchronise()?;
         self.truth.enter(&Stop {
             process: &self.loaded.process,

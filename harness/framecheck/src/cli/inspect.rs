@@ -6,9 +6,11 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use clap::Args;
-use framecheck::Error;
 use framecheck::unwinder::Core;
+use framecheck::{Error, report};
+use framecheck_dart::{Snapshot, appended_snapshot};
 use framecheck_llvm::{Printout, load, parse};
+use framecheck_native::Symbols;
 
 use super::options::RecordKinds;
 use super::output::print;
@@ -18,8 +20,8 @@ const LARGEST: u64 = 8 << 30;
 
 #[derive(Args)]
 pub struct Inspect {
-    /// An ELF object, executable or library, or the bytes of a .llvm_stackmaps
-    /// section
+    /// An ELF object, executable or library, the bytes of a .llvm_stackmaps
+    /// section, or a Dart AOT snapshot or compiled program
     file: PathBuf,
     #[command(flatten)]
     kinds: RecordKinds,
@@ -46,9 +48,16 @@ impl Inspect {
         if !is_elf {
             return print(Printout::of_section(&parse(&bytes).map_err(|error| bad(&error))?, &kinds));
         }
+        let inner = appended_snapshot(&bytes).unwrap_or(&bytes);
+        if let Some(snapshot) = Snapshot::parse(inner, 0).map_err(|error| bad(&error))? {
+            let file = object::File::parse(inner).map_err(|error| bad(&error))?;
+            return print(report::dart_tables(&snapshot, &Symbols::read(&file, 0)));
+        }
         let loaded = load(&bytes).map_err(|error| bad(&error))?;
         if loaded.maps.is_empty() {
-            return Err(bad(&"there is no .llvm_stackmaps section; linking with --gc-sections drops it"));
+            return Err(bad(
+                &"it is no Dart snapshot, and there is no .llvm_stackmaps section; linking with --gc-sections drops it",
+            ));
         }
         print(Printout::of_file(&loaded, &kinds))
     }

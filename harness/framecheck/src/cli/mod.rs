@@ -30,7 +30,7 @@ pub enum Command {
     Show(show::Show),
     /// Print every thread's stack in a live process
     Stack(stack::Stack),
-    /// Decode the LLVM stack maps in an ELF file or a bare section
+    /// Decode LLVM stack maps, or the tables of a Dart snapshot
     Inspect(inspect::Inspect),
     /// List what there is, one a line, the name first
     List(list::List),

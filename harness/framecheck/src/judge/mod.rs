@@ -100,8 +100,11 @@ impl<'a> Judge<'a> {
             is_damaged: false,
             logical,
         };
-        let answers: Vec<_> =
+        let mut answers: Vec<_> =
             self.unwinders.iter_mut().map(|unwinder| ask(unwinder.as_mut(), &seen.stop)).collect();
+        // Where a runtime has a stack pointer of its own, the newest frame may give either.
+        let newest = answers.iter_mut().filter_map(|answer| answer.frames.first_mut());
+        newest.filter(|frame| Some(frame.sp) == seen.own_sp).for_each(|frame| frame.sp = moment.top.sp);
         // Other callers have been named as newest frames, unless they are older than the trace.
         if self.stops == 1 {
             answers

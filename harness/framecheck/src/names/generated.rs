@@ -7,6 +7,7 @@ use framecheck_core::{Address, Error, Memory};
 use framecheck_hotspot::{BlobKind, HotSpot, Text};
 use framecheck_recording::Stop;
 
+use super::dart::DartNames;
 use super::printable;
 use crate::unwinder::{Core, Target};
 
@@ -23,6 +24,7 @@ pub(super) struct Piece {
 #[derive(Default)]
 pub(super) struct Generated {
     hotspot: Option<HotSpot>,
+    dart: DartNames,
     /// By their starts.
     pieces: BTreeMap<u64, Piece>,
 }
@@ -31,10 +33,12 @@ impl Generated {
     /// A JVM that cannot be read just goes without names.
     pub fn attach(&mut self, stop: &Stop<'_>) {
         self.hotspot = self.hotspot.take().or_else(|| Core::hotspot(stop).ok()?);
+        self.dart.attach(stop);
     }
 
     pub fn runtime(&self) -> Option<(&'static str, String)> {
-        Some(("hotspot", self.hotspot.as_ref()?.major_version().to_string()))
+        let jvm = self.hotspot.as_ref().map(|jvm| ("hotspot", jvm.major_version().to_string()));
+        jvm.or_else(|| self.dart.runtime())
     }
 
     pub fn at(&self, address: u64) -> Option<(u64, &Piece)> {
@@ -56,8 +60,19 @@ impl Generated {
         }
     }
 
-    pub fn method(&self, stop: &Stop<'_>, function: u64) -> Option<(String, Option<String>)> {
-        java_method(self.hotspot.as_ref()?, &Target(stop.memory), function).ok()
+    /// Names the code at `pc`, which is in no file, if it is Dart's copy of a stub.
+    pub fn note_copy(&mut self, stop: &Stop<'_>, pc: u64) {
+        if let Some((start, end)) = self.at(pc).is_none().then(|| self.dart.trampolines(stop, pc)).flatten() {
+            self.pieces.insert(
+                start,
+                Piece { end, name: "callback trampolines".into(), kind: "[trampolines]".into() },
+            );
+        }
+    }
+
+    pub fn method(&self, stop: &Stop<'_>, address: u64, function: u64) -> Option<(String, Option<String>)> {
+        let in_java = || java_method(self.hotspot.as_ref()?, &Target(stop.memory), function).ok();
+        self.dart.function(address, function).or_else(in_java)
     }
 }
 

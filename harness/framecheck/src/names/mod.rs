@@ -1,5 +1,6 @@
 //! Names addresses, for reports. No verdict depends on a name.
 
+mod dart;
 mod generated;
 
 use std::ops::Range;
@@ -62,16 +63,25 @@ impl Names {
     /// Learns the name of the code at `pc`, if a runtime has generated it.
     pub fn note(&mut self, stop: &Stop<'_>, pc: u64) {
         self.generated.note(stop, pc);
+        self.note_copy(stop, pc);
     }
 
     /// As [`Names::note`], though other code may have been there before.
     pub fn renew(&mut self, stop: &Stop<'_>, pc: u64) {
         self.generated.renew(stop, pc);
+        self.note_copy(stop, pc);
     }
 
-    /// The name and source file of the function that a runtime's metadata calls `function`.
-    pub fn method(&self, stop: &Stop<'_>, function: u64) -> Option<(String, Option<String>)> {
-        self.generated.method(stop, function)
+    fn note_copy(&mut self, stop: &Stop<'_>, pc: u64) {
+        if self.find(pc).is_none() {
+            self.generated.note_copy(stop, pc);
+        }
+    }
+
+    /// The name and source file of the function that a runtime's metadata calls `function`
+    /// at `address`.
+    pub fn method(&self, stop: &Stop<'_>, address: u64, function: u64) -> Option<(String, Option<String>)> {
+        self.generated.method(stop, address, function)
     }
 
     /// The runtime that generates code in the process, and its version.

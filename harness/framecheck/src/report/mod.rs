@@ -2,6 +2,7 @@
 
 mod failures;
 mod listing;
+mod snapshot;
 mod stacks;
 mod summary;
 
@@ -9,6 +10,7 @@ use serde::Serialize;
 
 pub use self::failures::{failure, failures};
 pub use self::listing::{listing, not_applicable, work_stacks};
+pub use self::snapshot::dart_tables;
 pub use self::stacks::stacks;
 pub use self::summary::{modules, summary};
 use crate::Outcome;

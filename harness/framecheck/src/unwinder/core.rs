@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use framecheck_core::{Address, Arch, Cache, Context, Memory, Mode, Pc, Runtime, Walk};
+use framecheck_dart::{Dart, Trampolines};
 use framecheck_hotspot::{AttachError, HotSpot};
 use framecheck_llvm::{Kind, Kinds, Llvm};
 use framecheck_native::{Module, Native};
 use framecheck_recording::{self as recording, Frame, RecordKind, Stop};
 
-use super::{Answer, End, Logical, MOST_FRAMES, Scope, Unwinder};
+use super::{Answer, End, Logical, MOST_FRAMES, Scope, Snapshots, Unwinder};
 use crate::Error;
 
 /// framecheck's own walker.
@@ -19,6 +20,7 @@ pub struct Core {
     native: Native,
     llvm: Llvm,
     hotspot: Option<HotSpot>,
+    snapshots: Snapshots,
     frames_only: bool,
 }
 
@@ -72,7 +74,8 @@ impl Core {
     /// The stack from the frame `top` on, in the memory of `stop`.
     pub(super) fn unwind_from(&mut self, stop: &Stop<'_>, top: Context) -> Answer {
         let ((arch, _), memory) = (Self::context(stop), Target(stop.memory));
-        let runtimes = runtimes(&self.llvm, &self.native, self.hotspot.as_ref());
+        let (dart, trampolines) = (&self.snapshots.dart, self.snapshots.dart.trampolines());
+        let runtimes = runtimes(dart, &self.llvm, &self.native, self.hotspot.as_ref(), &trampolines);
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
         let (mut frames, mut logical) = (Vec::new(), Logical::default());
         let end = loop {
@@ -123,11 +126,19 @@ impl Core {
 }
 
 /// The place of HotSpot's adapter among the runtimes.
-const HOTSPOT: usize = 2;
+const HOTSPOT: usize = 3;
 
-/// No file holds a JVM's generated code, so the quicker adapters can be asked first.
-fn runtimes<'a>(llvm: &'a Llvm, native: &'a Native, hotspot: Option<&'a HotSpot>) -> Vec<&'a dyn Runtime> {
-    [llvm as &dyn Runtime, native].into_iter().chain(hotspot.map(|it| it as _)).collect()
+/// Dart and LLVM know more of their code than the files around it say. No file holds a JVM's
+/// generated code or Dart's trampolines, so the quicker adapters can be asked first.
+fn runtimes<'a>(
+    dart: &'a Dart,
+    llvm: &'a Llvm,
+    native: &'a Native,
+    hotspot: Option<&'a HotSpot>,
+    trampolines: &'a Trampolines<'_>,
+) -> Vec<&'a dyn Runtime> {
+    let in_files = [dart as &dyn Runtime, llvm, native].into_iter();
+    in_files.chain(hotspot.map(|it| it as _)).chain([trampolines as _]).collect()
 }
 
 impl Unwinder for Core {
@@ -137,16 +148,14 @@ impl Unwinder for Core {
 
     fn attach(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
         let process = stop.process;
-        let same =
-            |a: &recording::Module, b: &recording::Module| Arc::ptr_eq(&a.file, &b.file) && a.bias == b.bias;
         for (_, gone) in
-            self.modules.extract_if(.., |(old, _)| !process.modules.iter().any(|new| same(old, new)))
+            self.modules.extract_if(.., |(old, _)| !process.modules.iter().any(|new| old.is_same(new)))
         {
             self.llvm.detach(&gone);
         }
         let kinds = Self::kinds(&process.record_kinds);
         for new in &process.modules {
-            if self.modules.iter().any(|(old, _)| same(old, new)) {
+            if self.modules.iter().any(|(old, _)| old.is_same(new)) {
                 continue;
             }
             let unusable = |error: &dyn std::error::Error| Error::Input(format!("{}: {error}", new.name));
@@ -158,7 +167,7 @@ impl Unwinder for Core {
         if self.hotspot.is_none() {
             self.hotspot = Self::hotspot(stop)?;
         }
-        Ok(())
+        self.snapshots.attach(stop)
     }
 
     fn frames_only(&mut self) {
@@ -171,7 +180,8 @@ impl Unwinder for Core {
 
     fn explain(&mut self, stop: &Stop<'_>) -> String {
         let ((arch, top), memory) = (Self::context(stop), Target(stop.memory));
-        let runtimes = runtimes(&self.llvm, &self.native, self.hotspot.as_ref());
+        let (dart, trampolines) = (&self.snapshots.dart, self.snapshots.dart.trampolines());
+        let runtimes = runtimes(dart, &self.llvm, &self.native, self.hotspot.as_ref(), &trampolines);
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
         match walk.next_frame().and_then(|frame| frame.map(|frame| frame.rule()).transpose()) {
             Ok(Some((rule, found, abi))) => format!("{} ({found})", rule.display(abi)),

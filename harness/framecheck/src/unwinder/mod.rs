@@ -3,12 +3,14 @@
 mod arm_heuristic;
 mod core;
 mod frame_pointer;
+mod snapshots;
 
 use framecheck_recording::{Frame, Stop};
 
 use self::arm_heuristic::ArmHeuristic;
 pub use self::core::{Core, Target};
 use self::frame_pointer::FramePointer;
+pub(crate) use self::snapshots::Snapshots;
 use crate::Error;
 
 /// No answer needs more frames than this. An unwinder that finds more is in a

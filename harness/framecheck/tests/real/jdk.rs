@@ -7,7 +7,7 @@ use std::{env, fs};
 use framecheck_recording::Arch;
 
 use crate::build::{Build, HOST_BUILD, cc, source};
-use crate::support::{Ran, Trials, runner};
+use crate::support::{Ran, Trials, beside, runner};
 
 /// Compiles the workloads for every JDK, and is the one with the C headers for ARM.
 const COMPILER: Jdk = Jdk { version: 17, arch: Arch::HOST };
@@ -44,10 +44,7 @@ impl Jdk {
 
     /// The path of one of its programs.
     pub fn tool(self, name: &str) -> PathBuf {
-        let folders = env::var_os("PATH").unwrap();
-        let launcher =
-            env::split_paths(&folders).find_map(|folder| folder.join(self.command()).canonicalize().ok());
-        launcher.unwrap().with_file_name(name)
+        beside(&self.command(), name)
     }
 
     /// The folder that stands for `/` under the emulator.

@@ -2,6 +2,9 @@
 //! needs, and is skipped without them.
 
 mod build;
+mod dart;
+mod dart_sdk;
+mod dart_tables;
 mod inline_records;
 mod java;
 mod jdk;
@@ -20,5 +23,7 @@ fn main() {
     java::add(&mut trials);
     inline_records::add(&mut trials);
     stack::add(&mut trials);
+    dart::add(&mut trials);
+    dart_tables::add(&mut trials);
     trials.run()
 }

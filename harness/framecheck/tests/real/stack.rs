@@ -40,10 +40,10 @@ pub fn add(trials: &mut Trials) {
 }
 
 /// A program that has said that it is ready, and runs until its input ends.
-struct Running(Child, BufReader<ChildStdout>);
+pub struct Running(Child, BufReader<ChildStdout>);
 
 impl Running {
-    fn start(command: &mut Command) -> Self {
+    pub fn start(command: &mut Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(child.stdout.take().unwrap());
         assert_eq!((&mut output).lines().next().unwrap().unwrap(), "ready");
@@ -54,11 +54,11 @@ impl Running {
         Self::start(Command::new(Build::new(Arch::HOST).c("waiting", &["-O2"]).as_str()).args(arguments))
     }
 
-    fn pid(&self) -> String {
+    pub fn pid(&self) -> String {
         self.0.id().to_string()
     }
 
-    fn threads(&self) -> Vec<Value> {
+    pub fn threads(&self) -> Vec<Value> {
         let document: Value =
             serde_json::from_str(&run(["stack", &self.pid(), "--json"]).exits(0).stdout).unwrap();
         assert_eq!([&document["format"], &document["pid"]], [1, self.0.id()]);
@@ -70,7 +70,7 @@ impl Running {
     }
 
     /// Requires it to succeed, and returns the rest of its output.
-    fn finish(mut self) -> String {
+    pub fn finish(mut self) -> String {
         assert_eq!(self.0.wait().unwrap().code(), Some(0));
         io::read_to_string(&mut self.1).unwrap()
     }

@@ -113,6 +113,13 @@ pub fn is_installed(tool: &str) -> bool {
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(tool).is_file())
 }
 
+/// The file `name` in the folder that the link `tool` on the `PATH` leads to.
+pub fn beside(tool: &str, name: &str) -> PathBuf {
+    let folders = env::var_os("PATH").unwrap();
+    let target = env::split_paths(&folders).find_map(|folder| folder.join(tool).canonicalize().ok());
+    target.unwrap().with_file_name(name)
+}
+
 /// Trials, some of which need tools.
 #[derive(Default)]
 pub struct Trials {

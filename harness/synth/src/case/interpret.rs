@@ -162,7 +162,7 @@ impl<'a> Interpreter<'a> {
             Action::Work(count) => self.spend(u64::from(*count) - 1, (*count).into()),
             Action::Copy(words) => self.spend((*words).into(), 8 * u64::from(*words)),
             Action::Inline { name, body } => self.open_frame(*name, body, site, Kind::Inline),
-            Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) => {}
+            Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) | Action::Suspend => {}
             Action::Loop { count, osr, body } => {
                 self.spend((*count).into(), u64::from(*count) * OVERHEAD);
                 let replaced_at = osr.map(|osr| count - osr.rounds);

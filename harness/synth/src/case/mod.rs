@@ -212,6 +212,8 @@ pub(crate) enum Action {
     Deoptimise,
     Invalidate,
     Interrupt,
+    /// The function returns to its caller, which resumes it at once.
+    Suspend,
 }
 
 /// When an interpreted loop moves to machine code, and to whose.

@@ -13,7 +13,7 @@ use super::{
     Statement, Survey, Tier, Way, syntax,
 };
 
-const STATEMENTS: [&str; 19] = [
+const STATEMENTS: [&str; 20] = [
     "work",
     "inline",
     "loop",
@@ -33,6 +33,7 @@ const STATEMENTS: [&str; 19] = [
     "deoptimise",
     "invalidate",
     "interrupt",
+    "suspend",
 ];
 /// The compilers come first.
 const TIERS: [(&str, Tier); 4] = [
@@ -272,6 +273,7 @@ impl<'a> Parser<'a> {
             "deoptimise" => self.require_managed(node, "deoptimise").map(|()| Action::Deoptimise)?,
             "invalidate" => self.require_own_frame(node, "invalidate").map(|()| Action::Invalidate)?,
             "interrupt" => Action::Interrupt,
+            "suspend" => self.require_own_frame(node, "suspend").map(|()| Action::Suspend)?,
             other => {
                 return Err(node.error(format!("`{other}` is not a statement")).suggest(other, STATEMENTS));
             }

@@ -9,7 +9,7 @@ use crate::{Name, Role};
 pub(crate) type Reg = u8;
 
 /// A place in the code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Label(pub(super) usize);
 
 /// An unsigned comparison.

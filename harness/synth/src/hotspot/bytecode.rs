@@ -296,7 +296,9 @@ impl Compiler<'_> {
             Action::Sleep(milliseconds) => self.call_vm(Vm::Sleep(milliseconds)),
             Action::Copy(words) => self.call_vm(Vm::ArrayCopy(words)),
             Action::Invalidate => self.call_vm(Vm::DeoptimiseSender),
-            Action::Alloca(_) | Action::TailCall { .. } => unreachable!("the case is not applicable"),
+            Action::Alloca(_) | Action::TailCall { .. } | Action::Suspend => {
+                unreachable!("the case is not applicable")
+            }
         }
         Ok(())
     }

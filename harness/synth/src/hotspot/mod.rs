@@ -66,6 +66,7 @@ fn obstacle(case: &Case) -> Option<CaseError> {
     let lacking = case.first_lacking(|action| match action {
         Action::Alloca(_) => Some("HotSpot's frames have a fixed size"),
         Action::TailCall { .. } => Some("HotSpot makes no tail calls"),
+        Action::Suspend => Some("HotSpot suspends whole threads, and no single frame"),
         _ => None,
     });
     lacking.or_else(|| Class::compile(case).err())

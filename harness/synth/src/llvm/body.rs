@@ -146,7 +146,8 @@ impl<'l, 'a> Body<'l, 'a> {
             | Action::Try { .. }
             | Action::Throw { .. }
             | Action::Deoptimise
-            | Action::Invalidate => {
+            | Action::Invalidate
+            | Action::Suspend => {
                 unreachable!("the case is not applicable")
             }
         }

@@ -39,6 +39,7 @@ fn obstacle(case: &Case) -> Option<CaseError> {
             Action::Try { .. } | Action::Throw { .. } => {
                 Some("LLVM leaves exceptions to a language's own runtime")
             }
+            Action::Suspend => Some("LLVM turns a coroutine into a state machine"),
             _ => None,
         })
     })

@@ -74,8 +74,7 @@ impl Attached {
             )));
         }
         let memory = File::open(format!("/proc/{task}/mem")).map_err(|error| refusal(pid, task, &error))?;
-        let empty =
-            || Loaded::new(Process { arch: Arch::HOST, modules: Vec::new(), record_kinds: Vec::new() });
+        let empty = || Loaded::new(Process::new(Arch::HOST));
         let (mut this, mut loaded) = (Self { pid, memory, loaded: empty() }, empty());
         loaded.refresh(procfs::with_sources(task, mappings), &this);
         this.loaded = loaded;

@@ -11,7 +11,7 @@ pub enum Event {
     NonLocalJump,
     /// An interpreter called a method by jumping to it.
     InterpreterCall,
-    /// A Java exception left a frame.
+    /// A Java or Dart exception left a frame.
     Throw,
     /// Compiled code took over an interpreter frame.
     Osr,
@@ -25,6 +25,8 @@ pub enum Event {
     Yield,
     /// Frames of a virtual thread came back to the stack.
     Thaw,
+    /// A stub removed the frame of the Dart function that it has suspended.
+    Suspension,
 }
 
 impl Event {
@@ -41,6 +43,7 @@ impl Event {
             Self::Safepoint => "safepoint",
             Self::Yield => "yield",
             Self::Thaw => "thaw",
+            Self::Suspension => "suspension",
         }
     }
 }

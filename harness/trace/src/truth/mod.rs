@@ -5,6 +5,7 @@
 //! `longjmp`, throws and stack switches need no list of function names.
 
 mod damage;
+mod dart;
 mod event;
 mod jvm;
 pub(crate) mod signal;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use framecheck_recording::{Arch, Frame, Process, Registers, Stop};
 
 use self::damage::Damage;
+use self::dart::Dart;
 pub use self::event::Event;
 use self::jvm::Jvm;
 use self::signal::Saved;
@@ -54,6 +56,8 @@ impl Handover {
 pub struct Seen<'a> {
     /// What an unwinder may see.
     pub stop: Stop<'a>,
+    /// The running code's own stack pointer, if it keeps one apart from the machine's.
+    pub own_sp: Option<u64>,
     /// The callers of the stop's own frame.
     pub stack: &'a Stack,
     /// A handover that has just ended.
@@ -94,6 +98,7 @@ pub(crate) struct Truth {
     /// The JVM that the process has loaded, and the process as it was last searched for one.
     jvm: Option<Jvm>,
     searched: Option<Arc<Process>>,
+    dart: Dart,
     /// What is to be told with the next stop.
     handover: Option<Handover>,
     event: Option<Event>,
@@ -116,6 +121,7 @@ impl Truth {
             signals: Vec::new(),
             jvm: None,
             searched: None,
+            dart: Dart::default(),
             handover: None,
             event: None,
         })
@@ -164,15 +170,16 @@ impl Truth {
     ///
     /// Fails if the process has loaded a JVM whose code cannot be told apart.
     pub fn observe<'a>(&'a mut self, stop: Stop<'a>, signalled: bool) -> Result<Seen<'a>, Error> {
-        if self.jvm.is_none()
-            && self.searched.as_ref().is_none_or(|searched| !Arc::ptr_eq(searched, stop.process))
-        {
+        if self.searched.as_ref().is_none_or(|searched| !Arc::ptr_eq(searched, stop.process)) {
             self.searched = Some(stop.process.clone());
-            self.jvm = Jvm::find(&stop)?;
+            self.dart.load(&stop);
+            if self.jvm.is_none() {
+                self.jvm = Jvm::find(&stop)?;
+            }
         }
-        let step =
-            Step { registers: *stop.registers, frame: stop.frame(), decoded: self.decoder.decode(&stop) };
         let (mut jvm, before) = (self.jvm.take(), self.recent.back().copied());
+        let frame = self.dart.frame(&stop, before.as_ref());
+        let step = Step { registers: *stop.registers, frame, decoded: self.decoder.decode(&stop) };
         if let Some(before) = &before {
             self.advance(&stop, before, &step, signalled, jvm.as_mut());
         }
@@ -181,13 +188,22 @@ impl Truth {
             jvm.watch(self, &stop, before.as_ref());
         }
         self.jvm = jvm;
+        let mut dart = std::mem::take(&mut self.dart);
+        dart.watch(self, &stop, before.as_ref(), &step);
+        self.dart = dart;
         self.damage.inspect(&stop, &self.stack);
         if self.recent.len() == Handover::LONGEST {
             self.recent.pop_front();
         }
         self.recent.push_back(step);
         self.straight = (self.straight + 1).min(self.recent.len());
-        Ok(Seen { stop, stack: &self.stack, handover: self.handover.take(), event: self.event.take() })
+        Ok(Seen {
+            stop,
+            own_sp: self.dart.own_sp(&stop),
+            stack: &self.stack,
+            handover: self.handover.take(),
+            event: self.event.take(),
+        })
     }
 
     /// Takes the effect of the instruction `before`, which has led to `now`.
@@ -219,8 +235,8 @@ impl Truth {
             let from = self.switched_down_from.or((decoded.kind == Kind::LoadsSp).then_some(before.sp));
             self.switched_down_from = from.filter(|from| from.saturating_sub(now.frame.sp) > SMALLEST_SWITCH);
         } else {
-            let is_taken =
-                jvm.zip(from).is_some_and(|(jvm, from)| jvm.transfer(self, stop, &from, decoded.kind));
+            let is_taken = self.dart.is_landing(now.frame)
+                || jvm.zip(from).is_some_and(|(jvm, from)| jvm.transfer(self, stop, &from, decoded.kind));
             if !is_taken && matches!(decoded.kind, Kind::Return | Kind::IndirectJump | Kind::SystemCall) {
                 self.handover = self.arrive(now.frame, decoded.kind);
                 self.event = self.handover.is_some().then_some(Event::NonLocalJump);
@@ -308,6 +324,22 @@ impl Truth {
         origin
     }
 
+    /// Where the thread began, if the frames beneath the known callers lead there.
+    fn base_origin(&self) -> Option<Origin> {
+        match self.stack.base {
+            Base::Older { era, .. } => self.eras[era].origin,
+            Base::Outermost => None,
+        }
+    }
+
+    /// Keeps the known callers, and forgets what was seen of the frames beneath them.
+    fn renew_era(&mut self) {
+        let mut stack = self.stack.clone();
+        self.begin_era(self.base_origin());
+        stack.base = self.stack.base;
+        self.stack = stack;
+    }
+
     fn begin_era(&mut self, origin: Option<Origin>) {
         self.stack = Stack::new(Base::Older { era: self.eras.len(), returned: 0 });
         self.eras.push(Era { confirmed: Vec::new(), origin });
@@ -384,13 +416,7 @@ impl Truth {
             Some(after) => self.stack = after,
             None => {
                 let above_all = left.iter().all(|(frame, _)| frame.sp < here.sp);
-                let origin = match self.stack.base {
-                    Base::Older { era, .. } => {
-                        self.eras[era].origin.filter(|origin| above_all && here.sp < origin.highest)
-                    }
-                    Base::Outermost => None,
-                };
-                self.begin_era(origin);
+                self.begin_era(self.base_origin().filter(|origin| above_all && here.sp < origin.highest));
             }
         }
         self.landings.extend(left);
