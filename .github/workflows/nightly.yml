@@ -1,5 +1,5 @@
-# Every architecture by every runtime, both ARM targets through cross, and every JDK on x86_64
-# and on real arm64 hardware. ci/nightly runs the same jobs locally.
+# Every architecture by every runtime, both ARM targets through cross, every JDK on x86_64
+# and on real arm64 hardware, and both Dart SDKs. ci/nightly runs the same jobs locally.
 name: Nightly
 on:
   schedule:
@@ -18,7 +18,7 @@ jobs:
       # ci/nightly lists the same.
       matrix:
         arch: [x86_64, aarch64, arm]
-        runtime: [llvm, hotspot]
+        runtime: [llvm, hotspot, dart]
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
@@ -46,6 +46,14 @@ jobs:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
       - run: ci/nightly jdks
+
+  darts:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly darts
 
   native-arm64:
     runs-on: ubuntu-24.04-arm
