@@ -56,9 +56,11 @@ fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
 }
 
 fn agree(other: Stepper) {
-    // HotSpot's oldest versions add no kind of instruction to the newest.
-    let dialects = [&DIALECTS[0], &DIALECTS[DIALECTS.len() - 1]];
-    for (file, dialect) in built_in_cases().iter().flat_map(|file| dialects.map(|dialect| (file, dialect))) {
+    // A runtime's older versions add no kind of instruction to its newest.
+    let newest = || DIALECTS.chunk_by(|a, b| a.runtime == b.runtime).filter_map(<[_]>::last);
+    for (file, dialect) in
+        built_in_cases().iter().flat_map(|file| newest().map(move |dialect| (file, dialect)))
+    {
         let case = file.parse().unwrap();
         if dialect.obstacle(&case).is_some() {
             continue;
