@@ -112,7 +112,7 @@ fn has_shown(result: &Value, wanted: &str) -> bool {
 }
 
 /// A busy machine may not have compiled the workload in time, or may be stepping the
-/// compiler. So it may be traced again after a longer wait, and each trace must pass.
+/// compiler, and QEMU may lose its thread. So it may be traced again after a longer wait, and each trace must pass.
 fn meets_the_bar(jdk: Jdk, workload: &Workload) {
     let (build, is_native) = (Build::new(jdk.arch), jdk.arch == Arch::HOST);
     let (json, classes) = (build.path("results.json"), classes(&build, &[workload.class]));
@@ -137,6 +137,10 @@ fn meets_the_bar(jdk: Jdk, workload: &Workload) {
         }
         command.args(workload.flags).args(["-cp", &classes, workload.class]).args(&argument);
         let ran = Ran::of(&mut command);
+        if ran.stderr.contains("a second thread has stopped") {
+            last = ran.stderr;
+            continue;
+        }
         assert!(ran.status < 2, "{}{}", ran.stdout, ran.stderr);
         let result = &serde_json::from_slice::<Value>(&fs::read(&json).unwrap()).unwrap()["results"][0];
         let [exact, truncated, unknown] =

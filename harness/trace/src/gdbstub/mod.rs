@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 
 use self::emulator::Emulator;
-use self::remote::{Remote, refusal};
+use self::remote::{Remote, refusal, second_thread};
 use crate::debugger::{BUSY_WINDOW, Debugger, Event, Leap, Mapping, entry_in};
 use crate::error::Doing;
 use crate::fetched::read_process;
@@ -217,12 +217,17 @@ impl Debugger for GdbStub {
     }
 
     /// A step over a system call would run the next instruction too, so that is
-    /// a leap as well.
+    /// a leap as well. But a breakpoint is for all threads, and many wait in the same few
+    /// calls. So in any thread but the first, that next instruction goes without a stop.
     fn step(&mut self, signal: Option<i32>, leap: Option<&Leap>) -> Result<Event, Error> {
-        let leap = leap.filter(|_| signal.is_none());
+        let (thread, is_plain_call) =
+            (self.thread.clone(), |leap: &Leap| !leap.is_exclusive && leap.exits.len() == 1);
+        let leap =
+            leap.filter(|leap| signal.is_none() && (thread == self.first_thread.0 || !is_plain_call(leap)));
         self.with_breakpoints(leap.map_or(&[], |leap| &leap.exits), |this| {
             this.resume(if leap.is_some() { 'c' } else { 's' }, signal)?;
-            this.await_stop()
+            let event = this.await_stop()?;
+            if this.thread == thread { Ok(event) } else { Err(Error::System("step", second_thread())) }
         })
     }
 

@@ -62,6 +62,13 @@ impl Remote {
     }
 }
 
+pub(super) fn second_thread() -> io::Error {
+    io::Error::other("a second thread has stopped, and QEMU's stub can serve only one; try again")
+}
+
 pub(super) fn refusal(packet: &str, reply: &[u8]) -> io::Error {
+    if reply.starts_with(b"T") {
+        return second_thread();
+    }
     io::Error::other(format!("QEMU answered `{packet:.24}` with `{}`", reply.escape_ascii()))
 }
