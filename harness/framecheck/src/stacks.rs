@@ -13,7 +13,7 @@ use crate::{Error, printable};
 pub struct ProcessStacks {
     /// The id of the process.
     pub pid: i32,
-    /// In the order of their ids.
+    /// The oldest first.
     pub threads: Vec<ThreadStack>,
 }
 

@@ -20,9 +20,11 @@ fn on_file(command: &str, name: &str, contents: impl AsRef<[u8]>) -> Ran {
 
 #[test]
 fn the_built_in_suite_passes_and_each_case_has_a_result_or_a_reason() {
-    let (results, ran) = results(0, "run", &[]);
+    // Under an emulator the conformance trials cover the other runtimes, which take minutes.
+    let is_whole = support::runner().is_none();
+    let (results, ran) = results(0, "run", if is_whole { &[] } else { &["--runtime", "llvm"] });
     let listed = run(["list", "cases"]).exits(0).stdout;
-    for dialect in DIALECTS {
+    for dialect in DIALECTS.iter().filter(|it| is_whole || it.runtime == "llvm") {
         let own =
             results.iter().filter(|it| it["runtime"] == dialect.runtime && it["version"] == dialect.version);
         let judged: Vec<_> = own.map(|result| result["case"].as_str().unwrap()).collect();

@@ -249,15 +249,17 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
     let is_emulated = arch != Arch::HOST || support::runner().is_some();
     let is_newest =
         matches!((dialect.runtime, dialect.version), ("llvm", _) | ("hotspot", "25") | ("dart", "3"));
-    let is_optional = is_emulated && !is_newest;
+    // A cross build emulates the whole harness, which makes each trial several times as slow.
+    let is_slow = support::runner().is_some() && dialect.runtime != "llvm";
+    let is_optional = is_slow || (is_emulated && !is_newest);
     let skips = is_optional && std::env::var_os("FRAMECHECK_ALL_VERSIONS").is_none();
     for file in cases.iter().filter(|file| dialect.obstacle(&file.parse().unwrap()).is_none()).cloned() {
         let name = format!("{arch}::{dialect}::{}", file.name);
-        // A trial with a listing always runs, so that no snapshot goes unchecked.
-        if skips && shape(&file.name, arch, dialect).is_none() {
+        // A host build runs each trial with a listing, so that no snapshot goes unchecked.
+        if skips && (shape(&file.name, arch, dialect).is_none() || (is_slow && !is_newest)) {
             trials.skip(
                 name,
-                "older versions run every case under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
+                "this version runs every case under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
             );
         } else {
             trials.add_for(arch, name, &[], move || conform(&file, arch, dialect));

@@ -64,13 +64,12 @@ pub(crate) fn is_live(task: Pid) -> bool {
     parse::<Stat>(task, "stat").is_ok_and(|stat| stat.flags & StatFlags::PF_EXITING.bits() == 0)
 }
 
-/// The live threads of `process`, in the order of their ids.
+/// The live threads of `process`, oldest first, as the kernel lists them. Ids wrap around,
+/// so the lowest may be that of a thread which is about to end.
 pub(crate) fn live_tasks(process: Pid) -> Vec<Pid> {
     let entries = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
     let ids = entries.filter_map(|entry| Some(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)));
-    let mut tasks: Vec<_> = ids.filter(|task| is_live(*task)).collect();
-    tasks.sort_unstable();
-    tasks
+    ids.filter(|task| is_live(*task)).collect()
 }
 
 pub(crate) fn memory(task: Pid) -> io::Result<File> {

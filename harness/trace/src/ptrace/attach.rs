@@ -128,9 +128,13 @@ impl Attached {
             });
             match seen {
                 Ok(seen) => threads.push((thread, seen)),
-                Err(_) if !procfs::is_live(task) => {}
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                Err(error) => return Err(refusal(self.pid, task, &error)),
+                Err(error) => {
+                    let refusal = refusal(self.pid, task, &error);
+                    if procfs::is_live(task) {
+                        return Err(refusal);
+                    }
+                }
             }
         }
         release(&mut slow);

@@ -3,8 +3,10 @@
 //! The encoding is regular, so it matches the instruction classes of the Arm
 //! Architecture Reference Manual (DDI 0487, C4.1) directly.
 
+use core::ops::Range;
+
 use super::{Access, Flow, Instruction, Op, Place, bit, bits, signed};
-use crate::{Address, Reg};
+use crate::{Address, Memory, Reg};
 
 const SP: Reg = Reg(31);
 const LR: Reg = Reg(30);
@@ -34,6 +36,27 @@ pub(super) fn lift(bytes: &[u8], at: Place) -> Option<Instruction> {
         _ => return None,
     }
     Some(out)
+}
+
+/// `adr`, `sub` and `br` on one register enter an unrolled loop some steps before its end.
+/// That is no tail call, and each step has the frame of the end, so the end stands for all.
+pub(super) fn follow_computed(
+    jump: Instruction,
+    memory: &dyn Memory,
+    at: Place,
+    extent: &Range<Address>,
+) -> Instruction {
+    let end = || {
+        let Flow::JumpIndirect(Some(reg)) = jump.flow else { return None };
+        let start = at.address.offset(-8).ok().filter(|start| extent.contains(start))?;
+        let words = memory.unsigned(start, 8).ok()?;
+        let (adr, sub) = (words as u32, (words >> 32) as u32);
+        let registers = [or_sp(adr, 0), or_sp(sub, 0), or_sp(sub, 5)];
+        let is_computed = adr & 0x9f00_0000 == 0x1000_0000 && sub >> 24 == 0xcb && registers == [reg; 3];
+        let address = start.offset(i64::from(signed(adr, 23, 5)) * 4).ok().filter(|_| is_computed)?;
+        Some(Flow::Jump(Place { address, ..at }))
+    };
+    Instruction { flow: end().unwrap_or(jump.flow), ..jump }
 }
 
 fn immediate(word: u32, out: &mut Instruction) {

@@ -198,7 +198,7 @@ pub(crate) fn lift(
     memory.read(at.address, bytes)?;
     let lifted = match arch {
         Arch::X86_64 => x86_64::lift(bytes, at),
-        Arch::Aarch64 => aarch64::lift(bytes, at),
+        Arch::Aarch64 => aarch64::lift(bytes, at).map(|it| aarch64::follow_computed(it, memory, at, extent)),
         Arch::Arm => arm::lift(bytes, at),
     };
     Ok(lifted.unwrap_or_else(|| {

@@ -178,3 +178,17 @@ fn aarch64_code_that_saves_every_vector_keeps_its_stack_pointer_known() {
     assert_eq!(op(0x0c88_2ffc), Op::Combine { to: sp, left: sp, right: x8, subtract: false });
     assert_eq!(op(0x4cdf_2fe0), Op::Set { to: sp, from: sp, offset: 64 });
 }
+
+#[test]
+fn a_jump_into_an_unrolled_loop_is_followed() {
+    // adr x9, .+20; sub x9, x9, x8, lsl #1
+    let flow_of = |branch: u32| {
+        let bytes = [0x1000_00a9, 0xcb08_0529, branch].map(u32::to_le_bytes);
+        let memory = Region { start: Address(0x1000), bytes: bytes.as_flattened() };
+        let at = Place { address: Address(0x1008), mode: crate::Pc::interrupted(memory.start).mode };
+        lift(Arch::Aarch64, &memory, at, &(memory.start..Address(0x100c))).unwrap().flow
+    };
+    let (br_x9, br_x8) = (0xd61f_0120, 0xd61f_0100);
+    assert!(matches!(flow_of(br_x9), Flow::Jump(Place { address: Address(0x1014), .. })));
+    assert!(matches!(flow_of(br_x8), Flow::JumpIndirect(_)));
+}
