@@ -91,7 +91,9 @@ pub fn add(trials: &mut Trials) {
     for (jdk, workload) in Jdk::native().into_iter().chain(Jdk::emulated()).flat_map(|jdk| {
         // QEMU cannot map the Z collector's heap, and 32-bit arm has no such collector.
         let runs = move |it: &&Workload| {
-            it.since <= jdk.version && (jdk.arch == Arch::HOST || it.name != "safepoints-z")
+            // Debian's armhf server JVM compiles with C2 whatever tier is asked for.
+            let has_compiler = jdk.arch != Arch::Arm || !it.shows.contains(&"[C1]");
+            it.since <= jdk.version && has_compiler && (jdk.arch == Arch::HOST || it.name != "safepoints-z")
         };
         WORKLOADS.iter().filter(runs).map(move |workload| (jdk, workload))
     }) {
