@@ -100,6 +100,8 @@ impl HotSpot {
                 if codelet.is_method_entry {
                     Convention {
                         arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()),
+                        // arm's native entry jumps away with its frame in place to forward an exception.
+                        jumps_show_nothing: true,
                         ..none
                     }
                 } else {
