@@ -25,12 +25,12 @@ pub fn add(trials: &mut Trials) {
     }
 }
 
-/// For each stop: the pc, the registers, the stack from a little below its
+/// For each stop: the pc, the registers, the stack from `below` bytes under its
 /// pointer, and the true callers. Authentication codes differ by process.
-fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
+fn stops(image: &Image, stepper: Stepper, below: u64) -> Vec<Vec<u64>> {
     let (arch, mut stops) = (image.process.arch, Vec::new());
     let mut visit = |Seen { stop, stack, .. }: Seen<'_>| {
-        let addresses = (stop.frame().sp - 192..image.stack.end).step_by(arch.word()).take(128);
+        let addresses = (stop.frame().sp - below..image.stack.end).step_by(arch.word()).take(128);
         let memory = addresses.map(|address| stop.memory.word(arch, address).unwrap());
         // x86_64's `syscall` copies the flags, with ptrace's trap flag, to r11.
         let registers =
@@ -66,7 +66,9 @@ fn agree(other: Stepper) {
             continue;
         }
         let image = dialect.build(&case, Arch::HOST).unwrap().image;
-        let (ours, theirs) = (stops(&image, Stepper::InProcess), stops(&image, other));
+        // HotSpot's stack bang writes to dead stack, where the in-process stepper shows only poison.
+        let below = if dialect.runtime == "hotspot" { Arch::HOST.red_zone() } else { 192 };
+        let (ours, theirs) = (stops(&image, Stepper::InProcess, below), stops(&image, other, below));
         for (number, (ours, theirs)) in ours.iter().zip(&theirs).enumerate() {
             assert_eq!(ours, theirs, "stop {number} of {} in {dialect}", file.name);
         }
