@@ -30,7 +30,11 @@ pub fn add(trials: &mut Trials) {
 fn stops(image: &Image, stepper: Stepper, below: u64) -> Vec<Vec<u64>> {
     let (arch, mut stops) = (image.process.arch, Vec::new());
     let mut visit = |Seen { stop, stack, .. }: Seen<'_>| {
-        let addresses = (stop.frame().sp - below..image.stack.end).step_by(arch.word()).take(128);
+        // Dart on aarch64 parks the machine's stack pointer, and keeps its own in another register.
+        let machine = stop.registers.general[arch.sp()];
+        let sp = stop.registers.general
+            [image.parked_sp.filter(|(parked, _)| *parked == machine).map_or(arch.sp(), |(_, other)| other)];
+        let addresses = ((sp - below).max(image.stack.start)..image.stack.end).step_by(arch.word()).take(128);
         let memory = addresses.map(|address| stop.memory.word(arch, address).unwrap());
         // x86_64's `syscall` copies the flags, with ptrace's trap flag, to r11.
         let registers =
