@@ -7,8 +7,10 @@
 
 mod arch;
 mod image;
+mod path;
 mod stop;
 
 pub use arch::Arch;
 pub use image::{Image, Instruction, Segment};
+pub use path::{Activation, CallPath};
 pub use stop::{DartCache, Frame, Memory, Module, Process, RecordKind, Registers, Stop};

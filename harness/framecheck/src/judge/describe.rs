@@ -3,6 +3,7 @@
 use super::compare::Hindsight;
 use super::outcome::Comparison;
 use super::panel::{Aspect, Moment, carried};
+use super::path;
 use crate::names::{Names, printable};
 use crate::unwinder::{Answer, End, Scope};
 use framecheck_recording::Frame;
@@ -25,6 +26,14 @@ impl Describer<'_> {
         let given = answer.logical.clone().unwrap_or_default();
         match aspect {
             Aspect::Frames => self.frames(moment, answer),
+            Aspect::Inlined if let Some(truth) = &moment.path => {
+                let expected: Vec<_> =
+                    truth.activations.iter().map(|activation| activation.function).collect();
+                let actual = path::visible(truth, &given.path.unwrap_or_default());
+                window(&expected, &actual, ["(no more)"; 2], |_, &function| {
+                    scope_text(&Scope { function, position: None }, self.functions)
+                })
+            }
             Aspect::Inlined => {
                 let actual: Vec<_> = carried(&moment.logical.scopes, &given.scopes).copied().collect();
                 window(&moment.logical.scopes, &actual, ["(no more)"; 2], |_, (frame, scope)| {

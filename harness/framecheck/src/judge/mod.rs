@@ -5,6 +5,7 @@ mod describe;
 mod oracle;
 mod outcome;
 mod panel;
+mod path;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -99,6 +100,7 @@ impl<'a> Judge<'a> {
             after: None,
             is_damaged: false,
             logical,
+            path: seen.path.clone(),
         };
         let mut answers: Vec<_> =
             self.unwinders.iter_mut().map(|unwinder| ask(unwinder.as_mut(), &seen.stop)).collect();

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use foldhash::HashMap;
 
-use framecheck_recording::Frame;
+use framecheck_recording::{CallPath, Frame};
 use framecheck_trace::{Era, Stack};
 
 use super::compare::{Claim, Finding, Hindsight, compare};
-use super::{LogicalCounts, Verdict};
+use super::{LogicalCounts, Verdict, path};
 use crate::unwinder::{Answer, End, Logical};
 
 /// The truth at one stop.
@@ -23,6 +23,8 @@ pub(super) struct Moment {
     pub is_damaged: bool,
     /// Inlined frames and values, where the format carries them.
     pub logical: Logical,
+    /// The whole logical stack, where that is judged in the place of inlined frames.
+    pub path: Option<CallPath>,
 }
 
 impl Moment {
@@ -34,12 +36,14 @@ impl Moment {
             let number = (frame + new.len()).checked_sub(old.len())?;
             (old.get(frame.checked_sub(1)?) == new.get(number.checked_sub(1)?)).then_some(number)
         };
-        let Logical { scopes, values } = &self.logical;
+        let Logical { scopes, values, .. } = &self.logical;
         let logical = Logical {
             scopes: scopes.iter().filter_map(|(frame, it)| Some((renumber(*frame)?, *it))).collect(),
             values: values.iter().filter_map(|(frame, it)| Some((renumber(*frame)?, *it))).collect(),
+            path: None,
         };
-        Self { callers: self.callers.clone(), after: self.after.clone(), logical, ..*self }
+        let (callers, after, path) = (self.callers.clone(), self.after.clone(), self.path.clone());
+        Self { callers, after, logical, path, ..*self }
     }
 }
 
@@ -89,7 +93,13 @@ impl Panel {
         }
         // Without the machine frames, nothing says which frame is which.
         let given = answer.logical.as_ref().filter(|_| matches!(finding, Finding::Settled(Verdict::Exact)));
-        let inlined = given.and_then(|given| agrees(&moment.logical.scopes, &given.scopes));
+        let inlined = match &moment.path {
+            // An open finding is right as far as the trace has seen frames built, and so as far as the path goes.
+            Some(truth) => (answer.logical.as_ref())
+                .filter(|_| matches!(finding, Finding::Settled(Verdict::Exact) | Finding::Open(_)))
+                .and_then(|given| path::agrees(truth, given.path.as_deref().unwrap_or_default())),
+            None => given.and_then(|given| agrees(&moment.logical.scopes, &given.scopes)),
+        };
         let values = given.and_then(|given| agrees(&moment.logical.values, &given.values));
         self.inlined.add(inlined);
         self.values.add(values);

@@ -71,6 +71,18 @@ pub struct Logical {
     pub scopes: Vec<(usize, Scope)>,
     /// The values at a safepoint, or `None` for one that could not be read.
     pub values: Vec<(usize, Option<u64>)>,
+    /// The whole logical stack, newest first, from a runtime whose interpreted functions
+    /// belong to no known machine frame. It then stands in for `scopes`.
+    pub path: Option<Vec<Called>>,
+}
+
+/// One function of a [`Logical::path`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Called {
+    /// The number by which the metadata identifies it.
+    pub function: u64,
+    /// The index of the machine frame that runs it, unless it is interpreted.
+    pub frame: Option<usize>,
 }
 
 /// An unwinder's stack for one stop.

@@ -15,7 +15,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use framecheck_recording::{Arch, Frame, Process, Registers, Stop};
+use framecheck_recording::{Arch, CallPath, Frame, Process, Registers, Stop};
 
 use self::damage::Damage;
 use self::dart::Dart;
@@ -64,6 +64,8 @@ pub struct Seen<'a> {
     pub handover: Option<Handover>,
     /// What has just happened to the stack, unless it is a plain call or return.
     pub event: Option<Event>,
+    /// The logical stack, if the program publishes it.
+    pub path: Option<CallPath>,
 }
 
 /// Takes each stop, and may end the run.
@@ -203,6 +205,7 @@ impl Truth {
             stack: &self.stack,
             handover: self.handover.take(),
             event: self.event.take(),
+            path: None,
         })
     }
 
