@@ -11,7 +11,7 @@ use crate::judge::{Judge, Subject};
 use crate::unwinder::{Logical, Unwinder};
 use crate::{Error, Outcome};
 
-/// Steps a program and grades `unwinders` on its machine frames. `on_stop` is
+/// Steps a program and grades `unwinders` on its stacks. `on_stop` is
 /// called at each stop, to show progress.
 ///
 /// Returns why the trace ended, and an outcome for each unwinder.
@@ -23,11 +23,13 @@ pub fn run_program(
     unwinders: &mut [Box<dyn Unwinder>],
     on_stop: &dyn Fn(),
 ) -> Result<(Ending, Vec<Outcome>), Error> {
-    // A real program has no witness of its inlined frames.
-    unwinders.iter_mut().for_each(|unwinder| unwinder.frames_only());
     let (mut judge, mut failure) = (Judge::new(unwinders, Handover::HINDSIGHT), None);
     let (ending, eras) = step_program(launch, &mut |seen| {
         on_stop();
+        // A real program has no witness of its logical frames, unless it publishes them.
+        if judge.process().is_none() && seen.path.is_none() {
+            judge.unwinders.iter_mut().for_each(|unwinder| unwinder.frames_only());
+        }
         failure = judge.hear(&seen, Logical::default()).err();
         if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;

@@ -9,7 +9,7 @@ use foldhash::quality::FixedState;
 use crate::analysis::{Analysis, Footprint};
 use crate::resolve::resolve;
 use crate::runtime::{Owned, Target};
-use crate::{Abi, Address, Error, Found, Memory, Pc, Rule, Workspace};
+use crate::{Abi, Address, Context, Error, Found, Memory, Pc, Rule, Workspace};
 
 const SLOTS: usize = 4096;
 const HASH: FixedState = FixedState::with_seed(0);
@@ -63,8 +63,13 @@ impl Cache {
         }
     }
 
-    /// The rule for `pc`. A failure comes with the owner, if there is one.
-    pub(crate) fn rule(&mut self, target: Target<'_>, pc: Pc) -> Result<Resolved, (Error, Option<usize>)> {
+    /// The rule for `frame`. A failure comes with the owner, if there is one.
+    pub(crate) fn rule(
+        &mut self,
+        target: Target<'_>,
+        frame: &Context,
+    ) -> Result<Resolved, (Error, Option<usize>)> {
+        let pc = frame.pc;
         let slot = &mut self.entries[HASH.hash_one(pc) as usize % SLOTS];
         let hit = slot.as_ref().filter(|entry| entry.pc == pc);
         if let Some(entry) = hit.filter(|_| !self.checked) {
@@ -80,13 +85,14 @@ impl Cache {
         }
 
         let mut analysis = Analysis::new(target, &owner, &mut self.workspace);
-        let result = resolve(&mut analysis, target.memory, &owner, pc);
+        let result = resolve(&mut analysis, target.memory, &owner, frame);
+        let is_general = !analysis.depends_on_sample;
         // A rule drawn from part of the code may be wrong, and must not stay.
         let footprint = analysis.finish().map_err(|error| (error, Some(owner.index)))?;
         let (rule, found) = result.map_err(|error| (error, Some(owner.index)))?;
         let resolved = Resolved { rule, found, runtime: owner.index, abi: owner.code.abi };
         let footprint = if owner.code.patchable { footprint } else { Footprint::default() };
-        if let Ok(digest) = digest(target.memory, &footprint) {
+        if is_general && let Ok(digest) = digest(target.memory, &footprint) {
             *slot = Some(Entry { pc, resolved: resolved.clone(), identity, footprint, digest });
         }
         Ok(resolved)

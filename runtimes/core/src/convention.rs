@@ -27,6 +27,11 @@ pub struct Convention {
     pub usual: Option<Rule>,
     /// Set if not even the way into the code is known. Only `throw` then counts too.
     pub bounded: Option<Bounded>,
+    /// Set if the code is one of many pieces that jump to each other and share a frame, as
+    /// a tracing compiler's do. A far jump's target is put in this register, as a constant.
+    /// Nothing else counts then, and a call need not come back if it runs straight to the
+    /// return of its caller.
+    pub chained: Option<Reg>,
 }
 
 /// Code of which only the bounds are known. It holds no data, and each part of it is

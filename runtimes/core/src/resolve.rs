@@ -2,13 +2,13 @@
 
 use crate::analysis::Analysis;
 use crate::runtime::Owned;
-use crate::{Convention, Error, Found, Layout, Memory, Pc, PcKind, Rule};
+use crate::{Context, Convention, Error, Found, Layout, Memory, Pc, PcKind, Rule};
 
 /// Published rules go wrong in prologues and epilogues, which are close to a
 /// call or a return. So a check of one need not run far.
 const EFFORT_TO_CHECK: u32 = 600;
 
-/// Finds the rule for `pc`.
+/// Finds the rule for `frame`.
 ///
 /// Metadata is written for call sites, so it is believed there. Elsewhere it
 /// can be false (an epilogue without rows, say), and the code wins.
@@ -16,15 +16,16 @@ pub(crate) fn resolve(
     analysis: &mut Analysis<'_>,
     memory: &dyn Memory,
     owner: &Owned<'_>,
-    pc: Pc,
+    frame: &Context,
 ) -> Result<(Rule, Found), Error> {
+    let pc = frame.pc;
     let published = match owner.runtime.landmark(memory, pc)? {
         Some(rule @ (Rule::Outermost | Rule::Resume | Rule::Patched)) => return Ok((rule, Found::Published)),
         Some(rule) if pc.kind == PcKind::Returned => return Ok((rule, Found::Published)),
         other => other,
     };
     if let Some(convention) = owner.runtime.convention(memory, pc)? {
-        return by_convention(analysis, pc, convention).ok_or(Error::NoLandmark(pc.address));
+        return by_convention(analysis, frame, convention).ok_or(Error::NoLandmark(pc.address));
     }
     if published.is_some() {
         analysis.effort = EFFORT_TO_CHECK;
@@ -42,10 +43,18 @@ pub(crate) fn resolve(
         .ok_or(Error::NoLandmark(pc.address))
 }
 
-fn by_convention(analysis: &mut Analysis<'_>, pc: Pc, mut convention: Convention) -> Option<(Rule, Found)> {
+fn by_convention(
+    analysis: &mut Analysis<'_>,
+    frame: &Context,
+    mut convention: Convention,
+) -> Option<(Rule, Found)> {
     let (arrivals, mut usual) = (convention.arrivals.take(), convention.usual.take());
-    let bounded = convention.bounded.clone();
+    let (pc, bounded, chained) = (frame.pc, convention.bounded.clone(), convention.chained);
     analysis.convention = Some(convention);
+    if let Some(scratch) = chained {
+        let layout = analysis.follow_chain(pc, scratch, frame.registers.get(scratch).ok())?;
+        return Some((Rule::Layout(layout), Found::RunAhead));
+    }
     if let Some(bounded) = bounded {
         return analysis.follow_bounded(pc, &bounded).map(|(layout, found)| (Rule::Layout(layout), found));
     }

@@ -115,10 +115,10 @@ fn locate(
     mut context: Context,
     found: Option<Found>,
 ) -> Result<Frame, Error> {
-    let mut rule = cache.rule(target, context.pc);
+    let mut rule = cache.rule(target, &context);
     if let Ok(patched @ Resolved { rule: Rule::Patched, .. }) = &rule {
         context = resume(target, patched, &context)?.ok_or(Error::Metadata(context.pc.address))?;
-        rule = cache.rule(target, context.pc);
+        rule = cache.rule(target, &context);
     }
     let (next, runtime) = match rule {
         Ok(resolved) => {

@@ -26,6 +26,9 @@ use crate::Error;
 use crate::names::Names;
 use crate::unwinder::{Answer, End, Logical, Unwinder};
 
+/// From a function's start to its first mark, a published call path takes fewer stops than this.
+const LONGEST_ENTRY: usize = 20_000;
+
 /// What was run.
 pub(crate) struct Subject<'a> {
     pub case: &'a str,
@@ -138,9 +141,17 @@ impl<'a> Judge<'a> {
         Ok(())
     }
 
-    /// Judges all but the latest `keep` stops.
+    /// Judges all but the latest `keep` stops, and those at which a function may be starting.
     fn pronounce(&mut self, keep: usize) {
-        for (moment, answers) in self.waiting.drain(..self.waiting.len().saturating_sub(keep)) {
+        let is_due = |moment: &Moment, later: usize| {
+            let entering = moment.path.as_ref().and_then(|path| path.entering.as_ref());
+            later >= keep
+                && (keep == 0 || later >= LONGEST_ENTRY || entering.is_none_or(|it| it.get().is_some()))
+        };
+        while let later @ 1.. = self.waiting.len()
+            && let Some((moment, answers)) =
+                self.waiting.pop_front_if(|(moment, _)| is_due(moment, later - 1))
+        {
             self.handover += u64::from(moment.after.is_some());
             let moment = Rc::new(moment);
             for (panel, answer) in self.panels.iter_mut().zip(answers) {

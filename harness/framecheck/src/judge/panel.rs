@@ -40,7 +40,7 @@ impl Moment {
         let logical = Logical {
             scopes: scopes.iter().filter_map(|(frame, it)| Some((renumber(*frame)?, *it))).collect(),
             values: values.iter().filter_map(|(frame, it)| Some((renumber(*frame)?, *it))).collect(),
-            path: None,
+            ..Logical::default()
         };
         let (callers, after, path) = (self.callers.clone(), self.after.clone(), self.path.clone());
         Self { callers, after, logical, path, ..*self }

@@ -9,13 +9,14 @@ use framecheck_recording::Stop;
 
 use super::dart::DartNames;
 use super::printable;
+use super::python::PythonNames;
 use crate::unwinder::{Core, Target};
 
 /// Longer names are cut off.
 const LONGEST: usize = 2048;
 
 pub(super) struct Piece {
-    end: u64,
+    pub end: u64,
     pub name: String,
     /// What reports group it with, in the place of a file.
     pub kind: String,
@@ -25,6 +26,7 @@ pub(super) struct Piece {
 pub(super) struct Generated {
     hotspot: Option<HotSpot>,
     dart: DartNames,
+    pub python: PythonNames,
     /// By their starts.
     pieces: BTreeMap<u64, Piece>,
 }
@@ -34,11 +36,12 @@ impl Generated {
     pub fn attach(&mut self, stop: &Stop<'_>) {
         self.hotspot = self.hotspot.take().or_else(|| Core::hotspot(stop).ok()?);
         self.dart.attach(stop);
+        self.python.attach(stop);
     }
 
     pub fn runtime(&self) -> Option<(&'static str, String)> {
         let jvm = self.hotspot.as_ref().map(|jvm| ("hotspot", jvm.major_version().to_string()));
-        jvm.or_else(|| self.dart.runtime())
+        jvm.or_else(|| self.dart.runtime()).or_else(|| self.python.runtime())
     }
 
     pub fn at(&self, address: u64) -> Option<(u64, &Piece)> {
@@ -55,18 +58,24 @@ impl Generated {
     pub fn renew(&mut self, stop: &Stop<'_>, pc: u64) {
         let Some(jvm) = &self.hotspot else { return };
         if let Ok(Some((start, piece))) = in_jvm(jvm, &Target(stop.memory), Address(pc)) {
-            self.pieces.extract_if(start..piece.end.max(start), |_, _| true).for_each(drop);
-            self.pieces.insert(start, piece);
+            self.insert(start, piece);
         }
     }
 
-    /// Names the code at `pc`, which is in no file, if it is Dart's copy of a stub.
+    fn insert(&mut self, start: u64, piece: Piece) {
+        self.pieces.extract_if(start..piece.end.max(start), |_, _| true).for_each(drop);
+        self.pieces.insert(start, piece);
+    }
+
+    /// Names the code at `pc`, which is in no file, if it is Dart's copy of a stub or is PyPy's.
     pub fn note_copy(&mut self, stop: &Stop<'_>, pc: u64) {
         if let Some((start, end)) = self.at(pc).is_none().then(|| self.dart.trampolines(stop, pc)).flatten() {
             self.pieces.insert(
                 start,
                 Piece { end, name: "callback trampolines".into(), kind: "[trampolines]".into() },
             );
+        } else if let Some((start, piece)) = self.python.piece_at(stop, pc) {
+            self.insert(start, piece);
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod dart;
 mod generated;
+mod python;
 
 use std::ops::Range;
 use std::sync::Arc;

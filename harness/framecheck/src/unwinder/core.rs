@@ -7,9 +7,10 @@ use framecheck_dart::{Dart, Trampolines};
 use framecheck_hotspot::{AttachError, HotSpot};
 use framecheck_llvm::{Kind, Kinds, Llvm};
 use framecheck_native::{Module, Native};
+use framecheck_pypy::{MachineFrame, PyPy};
 use framecheck_recording::{self as recording, Frame, RecordKind, Stop};
 
-use super::{Answer, End, Logical, MOST_FRAMES, Scope, Snapshots, Unwinder};
+use super::{Answer, End, Logical, MOST_FRAMES, Scope, Snapshots, Unwinder, python};
 use crate::Error;
 
 /// framecheck's own walker.
@@ -20,6 +21,7 @@ pub struct Core {
     native: Native,
     llvm: Llvm,
     hotspot: Option<HotSpot>,
+    pypy: Option<PyPy>,
     snapshots: Snapshots,
     frames_only: bool,
 }
@@ -75,9 +77,11 @@ impl Core {
     pub(super) fn unwind_from(&mut self, stop: &Stop<'_>, top: Context) -> Answer {
         let ((arch, _), memory) = (Self::context(stop), Target(stop.memory));
         let (dart, trampolines) = (&self.snapshots.dart, self.snapshots.dart.trampolines());
-        let runtimes = runtimes(dart, &self.llvm, &self.native, self.hotspot.as_ref(), &trampolines);
+        let runtimes =
+            runtimes(dart, &self.llvm, &self.native, self.hotspot.as_ref(), &trampolines, self.pypy.as_ref());
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
         let (mut frames, mut logical) = (Vec::new(), Logical::default());
+        let (mut for_pypy, mut is_jitted) = (Vec::new(), false);
         let end = loop {
             let (index, frame) = match walk.next_frame() {
                 Ok(Some(_)) if frames.len() == MOST_FRAMES => break End::Stopped("too many frames".into()),
@@ -90,7 +94,10 @@ impl Core {
             if self.frames_only {
                 continue;
             }
-            if let Some(owner) = frame.runtime {
+            if self.pypy.is_some() {
+                for_pypy.push(MachineFrame::from(frame));
+                is_jitted |= frame.runtime == Some(runtimes.len() - 1);
+            } else if let Some(owner) = frame.runtime {
                 // After a failure the scopes are short, and are judged as such.
                 let _ = runtimes[owner].scopes(&memory, frame, &mut |scope| {
                     // A Java frame's position is given as its line.
@@ -111,6 +118,10 @@ impl Core {
                 );
             }
         };
+        if let Some(pypy) = self.pypy.as_mut().filter(|_| !self.frames_only) {
+            let (path, is_in_doubt) = python::path(pypy, &memory, &for_pypy, is_jitted);
+            (logical.path, logical.is_path_in_doubt) = (Some(path), is_in_doubt);
+        }
         Answer { frames, end, logical: (!self.frames_only).then_some(logical) }
     }
 
@@ -129,16 +140,21 @@ impl Core {
 const HOTSPOT: usize = 3;
 
 /// Dart and LLVM know more of their code than the files around it say. No file holds a JVM's
-/// generated code or Dart's trampolines, so the quicker adapters can be asked first.
+/// generated code or Dart's trampolines, so the quicker adapters can be asked first. PyPy takes what is left.
 fn runtimes<'a>(
     dart: &'a Dart,
     llvm: &'a Llvm,
     native: &'a Native,
     hotspot: Option<&'a HotSpot>,
     trampolines: &'a Trampolines<'_>,
+    pypy: Option<&'a PyPy>,
 ) -> Vec<&'a dyn Runtime> {
     let in_files = [dart as &dyn Runtime, llvm, native].into_iter();
-    in_files.chain(hotspot.map(|it| it as _)).chain([trampolines as _]).collect()
+    in_files
+        .chain(hotspot.map(|it| it as _))
+        .chain([trampolines as _])
+        .chain(pypy.map(|it| it as _))
+        .collect()
 }
 
 impl Unwinder for Core {
@@ -167,6 +183,7 @@ impl Unwinder for Core {
         if self.hotspot.is_none() {
             self.hotspot = Self::hotspot(stop)?;
         }
+        self.pypy = self.pypy.take().or_else(|| python::attach(process));
         self.snapshots.attach(stop)
     }
 
@@ -181,7 +198,8 @@ impl Unwinder for Core {
     fn explain(&mut self, stop: &Stop<'_>) -> String {
         let ((arch, top), memory) = (Self::context(stop), Target(stop.memory));
         let (dart, trampolines) = (&self.snapshots.dart, self.snapshots.dart.trampolines());
-        let runtimes = runtimes(dart, &self.llvm, &self.native, self.hotspot.as_ref(), &trampolines);
+        let runtimes =
+            runtimes(dart, &self.llvm, &self.native, self.hotspot.as_ref(), &trampolines, self.pypy.as_ref());
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
         match walk.next_frame().and_then(|frame| frame.map(|frame| frame.rule()).transpose()) {
             Ok(Some((rule, found, abi))) => format!("{} ({found})", rule.display(abi)),

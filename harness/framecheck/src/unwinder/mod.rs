@@ -3,6 +3,7 @@
 mod arm_heuristic;
 mod core;
 mod frame_pointer;
+pub(crate) mod python;
 mod snapshots;
 
 use framecheck_recording::{Frame, Stop};
@@ -74,6 +75,8 @@ pub struct Logical {
     /// The whole logical stack, newest first, from a runtime whose interpreted functions
     /// belong to no known machine frame. It then stands in for `scopes`.
     pub path: Option<Vec<Called>>,
+    /// The metadata may have left some of those out.
+    pub is_path_in_doubt: bool,
 }
 
 /// One function of a [`Logical::path`].

@@ -27,6 +27,8 @@ pub enum Event {
     Thaw,
     /// A stub removed the frame of the Dart function that it has suspended.
     Suspension,
+    /// PyPy's shared code finished the frame that had called it.
+    AbandonedCall,
 }
 
 impl Event {
@@ -44,6 +46,7 @@ impl Event {
             Self::Yield => "yield",
             Self::Thaw => "thaw",
             Self::Suspension => "suspension",
+            Self::AbandonedCall => "abandoned-call",
         }
     }
 }

@@ -8,6 +8,8 @@ mod damage;
 mod dart;
 mod event;
 mod jvm;
+mod published;
+mod pypy;
 pub(crate) mod signal;
 mod stack;
 
@@ -21,6 +23,8 @@ use self::damage::Damage;
 use self::dart::Dart;
 pub use self::event::Event;
 use self::jvm::Jvm;
+use self::published::Published;
+use self::pypy::PyPy;
 use self::signal::Saved;
 pub use self::stack::{Base, Confirmed, Era, Origin, Stack};
 use crate::decode::{Decoded, Kind};
@@ -91,6 +95,8 @@ pub(crate) struct Truth {
     /// In that line the stack pointer was loaded with a much lower value than
     /// this, and has stayed there.
     switched_down_from: Option<u64>,
+    /// How many stops there have been since a frame came or went.
+    unchanged: usize,
     /// Places that control has returned to or left suspended, with their
     /// callers. `longjmp` and context switches land on these.
     landings: HashMap<Frame, Stack>,
@@ -101,6 +107,8 @@ pub(crate) struct Truth {
     jvm: Option<Jvm>,
     searched: Option<Arc<Process>>,
     dart: Dart,
+    pypy: PyPy,
+    published: Option<Published>,
     /// What is to be told with the next stop.
     handover: Option<Handover>,
     event: Option<Event>,
@@ -117,6 +125,7 @@ impl Truth {
             eras,
             recent,
             straight: 0,
+            unchanged: 0,
             switched_down_from: None,
             landings,
             damage,
@@ -124,6 +133,8 @@ impl Truth {
             jvm: None,
             searched: None,
             dart: Dart::default(),
+            pypy: PyPy::default(),
+            published: None,
             handover: None,
             event: None,
         })
@@ -137,8 +148,10 @@ impl Truth {
         self.begin_era(origin);
     }
 
-    /// Adds the caller of a function that is at its first instruction.
+    /// Adds the caller of a function that is at its first instruction. Its argument may say
+    /// where the program publishes its logical stack.
     pub fn enter(&mut self, stop: &Stop<'_>) {
+        self.published = Published::find(stop);
         if let Some(caller) = self.caller_at_entry(stop) {
             self.change(self.stack.with(caller, false));
         }
@@ -170,11 +183,13 @@ impl Truth {
     /// Takes in the next stop. `signalled` says that a signal was delivered
     /// since the last.
     ///
-    /// Fails if the process has loaded a JVM whose code cannot be told apart.
+    /// Fails if the process has loaded a JVM whose code cannot be told apart, or publishes
+    /// a call path that makes no sense.
     pub fn observe<'a>(&'a mut self, stop: Stop<'a>, signalled: bool) -> Result<Seen<'a>, Error> {
         if self.searched.as_ref().is_none_or(|searched| !Arc::ptr_eq(searched, stop.process)) {
             self.searched = Some(stop.process.clone());
             self.dart.load(&stop);
+            self.pypy.load(&stop);
             if self.jvm.is_none() {
                 self.jvm = Jvm::find(&stop)?;
             }
@@ -183,6 +198,7 @@ impl Truth {
         let frame = self.dart.frame(&stop, before.as_ref());
         let step = Step { registers: *stop.registers, frame, decoded: self.decoder.decode(&stop) };
         if let Some(before) = &before {
+            self.drop_abandoned_call(before, frame);
             self.advance(&stop, before, &step, signalled, jvm.as_mut());
         }
         self.follow_handler(&stop, jvm.as_mut());
@@ -199,13 +215,27 @@ impl Truth {
         }
         self.recent.push_back(step);
         self.straight = (self.straight + 1).min(self.recent.len());
+        self.unchanged += 1;
+        let path = self.path(&stop)?;
         Ok(Seen {
             stop,
             own_sp: self.dart.own_sp(&stop),
             stack: &self.stack,
             handover: self.handover.take(),
             event: self.event.take(),
-            path: None,
+            path,
+        })
+    }
+
+    fn path(&mut self, stop: &Stop<'_>) -> Result<Option<CallPath>, Error> {
+        let Some(published) = &mut self.published else { return Ok(None) };
+        let frames = std::iter::once(stop.frame()).chain(self.stack.callers());
+        let generated: Vec<_> = frames.filter(|frame| self.pypy.holds(frame.pc)).collect();
+        let path = published.observe(stop, &generated, self.pypy.holds(stop.registers.pc));
+        path.map(Some).ok_or_else(|| {
+            Error::Unsupported(
+                "the call path that the program publishes is unreadable, or contradicts itself".into(),
+            )
         })
     }
 
@@ -276,6 +306,7 @@ impl Truth {
 
     fn change(&mut self, stack: Stack) {
         self.stack = stack;
+        self.unchanged = 0;
         self.recent.clear();
         self.switched_down_from = None;
     }

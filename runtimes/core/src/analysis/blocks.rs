@@ -46,6 +46,8 @@ pub(super) struct Blocks {
     /// Open addressing: an index into `blocks`, plus one.
     table: Vec<u16>,
     pending: Vec<u16>,
+    /// Until the next [`Blocks::clear`], the latest block to change is the next to run.
+    pub depth_first: bool,
 }
 
 impl Blocks {
@@ -54,6 +56,7 @@ impl Blocks {
             blocks: Vec::with_capacity(CAPACITY),
             table: vec![0; TABLE],
             pending: Vec::with_capacity(CAPACITY),
+            depth_first: false,
         }
     }
 
@@ -62,6 +65,7 @@ impl Blocks {
             self.table[block.bucket] = 0;
         }
         self.pending.clear();
+        self.depth_first = false;
     }
 
     /// The index of a block, or else the free bucket for it. The table is never
@@ -96,9 +100,10 @@ impl Blocks {
         if role == Role::Join && !core::mem::replace(&mut self.blocks[index].pending, true) {
             // Lowest address first: most branches go forwards, so a block then
             // seldom runs before all that leads to it.
-            let at = self
-                .pending
-                .partition_point(|other| self.blocks[usize::from(*other)].place.address > place.address);
+            let runs_later = |other: &u16| {
+                self.depth_first || self.blocks[usize::from(*other)].place.address > place.address
+            };
+            let at = self.pending.partition_point(runs_later);
             self.pending.insert(at, index as u16);
         }
         Ok(())

@@ -17,6 +17,8 @@ pub(super) enum Quest {
     Returns,
     /// This pc, without leaving the function.
     Reach(Pc),
+    /// A return, by way of any code that is jumped to.
+    WayOut,
 }
 
 impl Analysis<'_> {
@@ -61,7 +63,7 @@ impl Analysis<'_> {
         Ok(())
     }
 
-    fn code_at(&self, address: Address) -> Option<Code> {
+    pub(super) fn code_at(&self, address: Address) -> Option<Code> {
         if self.home.extent.contains(&address) {
             return Some(self.home.clone());
         }
@@ -121,7 +123,7 @@ impl Analysis<'_> {
             if let Op::Literal { to, address } = *op
                 && let Ok(value) = self.target.memory.unsigned(address, 4)
             {
-                *op = Op::Constant { to, value: value as i32 };
+                *op = Op::Constant { to, value: (value as i32).into() };
                 self.footprint.insert(address.0..address.0 + 4);
                 if !self.literals.contains(&address) {
                     let _ = self.literals.try_push(address);
@@ -158,27 +160,33 @@ impl Analysis<'_> {
             }
             (Some(_), _) => {
                 let skipped = state.clone();
-                let next = self.run_instruction(quest, at, (&instruction.ops, flow), next, state)?;
+                let next = self.run_instruction(quest, at, (instruction, flow), next, state)?;
                 state.join(&skipped);
                 return Ok(next);
             }
         }
-        self.run_instruction(quest, at, (&instruction.ops, flow), next, state)
+        self.run_instruction(quest, at, (instruction, flow), next, state)
     }
 
     fn run_instruction(
         &mut self,
         quest: Quest,
         at: Place,
-        (ops, flow): (&[Op], Flow),
+        (instruction, flow): (&Instruction, Flow),
         mut next: Place,
         state: &mut State,
     ) -> Result<Option<Place>, Exhausted> {
-        for op in ops {
+        for op in &instruction.ops {
+            if let Op::Insert { to, .. } = *op {
+                self.note_use(to, state);
+            }
             state.execute(*op, &mut self.workspace.loads);
         }
-        if flow == Flow::Call || ops.iter().any(|op| matches!(op, Op::Flags { .. })) {
+        if flow == Flow::Call || instruction.ops.iter().any(|op| matches!(op, Op::Flags { .. })) {
             next.mode.impossible_flags = 0;
+        }
+        if quest == Quest::WayOut {
+            return self.chain((at, next), (instruction, flow), state);
         }
         let is_followed = match flow {
             Flow::Jump(target) | Flow::Branch { target, .. } => self.home.extent.contains(&target.address),

@@ -3,13 +3,16 @@
 //! Code is only ever decoded forwards, from an instruction that is known to be
 //! one. No prologue is matched against a pattern, so any order of saves and
 //! stack adjustments is understood. A layout holds for every visit to its pc,
-//! whatever a sample's registers are, so it can be cached.
+//! whatever a sample's registers are, so it can be cached. The one exception is a
+//! pc in the middle of a far jump.
 
 mod arrivals;
 mod blocks;
 mod bounded;
+mod chained;
 mod explore;
 mod layouts;
+mod queries;
 mod state;
 mod value;
 
@@ -17,15 +20,16 @@ use arrayvec::ArrayVec;
 
 use self::blocks::{Block, Blocks, Role};
 use self::explore::Quest;
+pub use self::queries::{frame_pointer_delta, stack_switch, stores_through};
 use self::state::State;
-use self::value::{Loads, Symbol, Value};
-use crate::lift::{Flow, Place, TEMPORARY, lift};
+use self::value::Loads;
+use crate::lift::{Place, TEMPORARY};
 use crate::runtime::{Owned, Target};
 use crate::spans::Spans;
-use crate::{Abi, Address, Base, Code, Convention, Error, Layout, Memory, Pc, PcKind, Rule, Source};
+use crate::{Address, Base, Code, Convention, Error, Layout, Pc, PcKind, Rule, Source};
 
 /// The addresses of the code that an analysis has read.
-pub(crate) type Footprint = Spans<u64, 4>;
+pub(crate) type Footprint = Spans<u64, 8>;
 
 /// Working memory for analysing code: about 4 MiB of address space, of which a
 /// typical function touches a few pages.
@@ -64,6 +68,8 @@ pub(crate) struct Analysis<'a> {
     pub lost_paths: bool,
     /// It moved the stack pointer, or saved the frame pointer or the link register.
     pub changed_frame: bool,
+    /// The rule holds only for the registers of one sample, so it must not be cached.
+    pub depends_on_sample: bool,
     /// What the runtime vouches for, if the code does not follow C's convention.
     pub convention: Option<Convention>,
     /// Where the stack pointer gets a new name, even if it has a known value.
@@ -89,6 +95,7 @@ impl<'a> Analysis<'a> {
             budget: 0,
             lost_paths: false,
             changed_frame: false,
+            depends_on_sample: false,
             convention: None,
             renamed: ArrayVec::new(),
             literals: ArrayVec::new(),
@@ -198,39 +205,4 @@ fn layout_through(
         Role::Join | Role::Goal => return None,
     };
     layouts::before(&end.state, &there, loads)
-}
-
-/// The caller's stack pointer minus the frame pointer at `pc`, or `None` if
-/// `code` keeps no frame pointer there.
-///
-/// A register is a frame pointer if it points at a saved copy of itself or of
-/// the return address. It then need not be two words below the caller's stack
-/// pointer: other registers may be saved above it.
-pub fn frame_pointer_delta(
-    memory: &dyn Memory,
-    code: &Code,
-    pc: Pc,
-    workspace: &mut Workspace,
-) -> Option<i32> {
-    let mut analysis = Analysis::of_code(Target { runtimes: &[], memory }, code, workspace);
-    let state = analysis.state_at(pc, &code.entries)?;
-    layouts::caller_sp(state).minus(state.get(layouts::frame_pointer(state)?)?)
-}
-
-/// Where the code at `pc` takes a new stack pointer from, if that is what its first
-/// instructions do.
-pub fn stack_switch(abi: &'static Abi, memory: &dyn Memory, pc: Pc) -> Option<Source> {
-    // With a link register it takes a load and a move.
-    const LONGEST: usize = 2;
-    let (mut state, mut loads) = (State::initial(abi), Loads::default());
-    let mut at = Place { address: pc.address, mode: pc.mode };
-    for _ in 0..LONGEST {
-        let instruction = lift(abi.arch, memory, at, &(at.address..Address(u64::MAX))).ok()?;
-        instruction.ops.iter().for_each(|op| state.execute(*op, &mut loads));
-        if let Some(Value { symbol: Symbol::Register(base), offset }) = loads.address(state.sp()?.symbol) {
-            return Some(Source::Memory(Base::Register(base), offset));
-        }
-        at = Some(instruction.next).filter(|_| instruction.flow == Flow::Next)?;
-    }
-    None
 }

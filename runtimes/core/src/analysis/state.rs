@@ -179,7 +179,7 @@ impl State {
         let overlaps = |slot: Value| slot.minus(address).is_some_and(|at| -word < at && at < size.into());
         self.slots.retain(|(slot, _)| !overlaps(*slot));
         self.writes[way].dirty.insert(bytes(address, size));
-        if let Some(value) = value.filter(|value| value.symbol != Symbol::Zero) {
+        if let Some(value) = value.filter(|value| value.as_number().is_none()) {
             if let Symbol::Register(reg) = value.symbol {
                 self.writes[way].registers = self.writes[way].registers.with(reg);
             }
@@ -225,9 +225,9 @@ impl State {
         let sum = |reg, offset| self.get(reg)?.plus(offset);
         match op {
             Op::Set { to, from, offset } => self.set(to, sum(from, offset)),
-            Op::Constant { to, value } => self.set(to, Some(Value::constant(value))),
+            Op::Constant { to, value } => self.set(to, Value::number(value)),
             Op::Combine { to, left, right, subtract } => {
-                let amount = self.get(right).and_then(Value::as_constant);
+                let amount = self.get(right).and_then(|amount| i32::try_from(amount.as_number()?).ok());
                 let amount =
                     amount.and_then(|amount| if subtract { amount.checked_neg() } else { Some(amount) });
                 let result = amount.and_then(|amount| sum(left, amount));
@@ -256,8 +256,10 @@ impl State {
             }
             Op::Overwrite { base, offset, size } => self.store(sum(base, offset), size, None),
             Op::Insert { to, shift, half } => {
-                let insert = |old: i32| old & !(0xffff << shift) | i32::from(half) << shift;
-                self.set(to, self.get(to).and_then(Value::as_constant).map(insert).map(Value::constant));
+                let insert = |old: i64| old & !(0xffff << shift) | i64::from(half) << shift;
+                // A 32-bit register's number is kept with its sign extended.
+                let fit = |new: i64| if self.abi.word == 4 { (new as i32).into() } else { new };
+                self.set(to, self.get(to).and_then(|old| Value::number(fit(insert(old.as_number()?)))));
             }
             // Whoever can read the code turns a literal into a constant first.
             Op::Clobber(to) | Op::Literal { to, .. } => self.set(to, None),

@@ -8,8 +8,8 @@ use crate::Reg;
 /// Something fixed at the start of the analysis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Symbol {
-    /// The number zero.
-    Zero,
+    /// This number, shifted left by 32. With an offset it makes any 48-bit address.
+    High(u16),
     /// What a register held.
     Register(Reg),
     /// What memory held at an address in [`Loads`].
@@ -30,12 +30,15 @@ impl Value {
         Self { symbol: Symbol::Register(reg), offset: 0 }
     }
 
-    pub fn constant(value: i32) -> Self {
-        Self { symbol: Symbol::Zero, offset: value }
+    pub fn number(value: i64) -> Option<Self> {
+        let offset = value as i32;
+        let high = value.checked_sub(offset.into())? >> 32;
+        Some(Self { symbol: Symbol::High(u16::try_from(high).ok()?), offset })
     }
 
-    pub fn as_constant(self) -> Option<i32> {
-        (self.symbol == Symbol::Zero).then_some(self.offset)
+    pub fn as_number(self) -> Option<i64> {
+        let Symbol::High(high) = self.symbol else { return None };
+        Some((i64::from(high) << 32) + i64::from(self.offset))
     }
 
     pub fn plus(self, amount: i32) -> Option<Self> {

@@ -80,27 +80,25 @@ fn immediate(word: u32, out: &mut Instruction) {
         // A move of a rotated run of ones, which is how small negative numbers are made.
         0b100 if word & 0xe040_03e0 == 0xa040_03e0 => {
             let (to, ones) = (or_sp(word, 0), u64::MAX >> (63 - bits(word, 15, 10)));
-            let value = ones.rotate_right(bits(word, 21, 16)).cast_signed().try_into();
-            out.push(value.map_or(Op::Clobber(to), |value| Op::Constant { to, value }));
+            out.push(Op::Constant { to, value: ones.rotate_right(bits(word, 21, 16)).cast_signed() });
         }
         // movn
         0b101 if word >> 29 == 0b100 && bits(word, 22, 21) == 0 => {
             if let Some(to) = or_zero(word, 0) {
-                out.push(Op::Constant { to, value: !bits(word, 20, 5).cast_signed() });
+                out.push(Op::Constant { to, value: !i64::from(bits(word, 20, 5)) });
             }
         }
         // addg, subg, and, orr, eor
         0b011 | 0b100 => out.clobber(Some(or_sp(word, 0))),
-        // movz, movk, within what a frame's size can need
-        0b101 if bit(word, 30) && !bit(word, 22) => {
-            let (shift, Some(to)) = (16 * bits(word, 21, 21), or_zero(word, 0)) else { return };
-            match (bits(word, 20, 5) << shift).cast_signed() {
-                ..0 => out.clobber(Some(to)),
-                value if bit(word, 29) => {
-                    out.push(Op::Insert { to, shift: shift as u8, half: (value >> shift) as u16 })
-                }
-                value => out.push(Op::Constant { to, value }),
-            }
+        // movz, movk
+        0b101 if bit(word, 30) => {
+            let Some(to) = or_zero(word, 0) else { return };
+            let (shift, half) = (16 * bits(word, 22, 21) as u8, bits(word, 20, 5) as u16);
+            out.push(if bit(word, 29) {
+                Op::Insert { to, shift, half }
+            } else {
+                Op::Constant { to, value: i64::from(half) << shift }
+            });
         }
         _ => out.clobber(or_zero(word, 0)),
     }
@@ -113,7 +111,10 @@ fn control(word: u32, at: Place, out: &mut Instruction) {
     };
     out.flow = match bits(word, 31, 24) {
         0x14..=0x17 => Flow::Jump(target(25, 0)),
-        0x94..=0x97 => Flow::Call,
+        0x94..=0x97 => {
+            out.callee = Some(target(25, 0));
+            Flow::Call
+        }
         0x54 => {
             Flow::Branch { target: target(23, 5), if_equal: (bits(word, 3, 1) == 0).then(|| !bit(word, 0)) }
         }
@@ -134,7 +135,10 @@ fn control(word: u32, at: Place, out: &mut Instruction) {
         // br, blr, ret, and their authenticating forms
         0xd6 | 0xd7 => match bits(word, 23, 21) {
             0 => Flow::JumpIndirect(Some(Reg(bits(word, 9, 5) as u8))),
-            1 => Flow::Call,
+            1 => {
+                out.callee_in = or_zero(word, 5);
+                Flow::Call
+            }
             2 => Flow::Return(or_zero(word, 5).unwrap_or(LR)),
             _ => Flow::Stop,
         },

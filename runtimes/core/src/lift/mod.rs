@@ -24,7 +24,7 @@ pub(crate) enum Op {
     /// `to = from + offset`.
     Set { to: Reg, from: Reg, offset: i32 },
     /// `to = value`.
-    Constant { to: Reg, value: i32 },
+    Constant { to: Reg, value: i64 },
     /// Replaces 16 bits of `to`.
     Insert { to: Reg, shift: u8, half: u16 },
     /// Loads a 32-bit constant that lies among the code.
@@ -85,8 +85,10 @@ pub(crate) struct Instruction {
     pub next: Place,
     pub ops: ArrayVec<Op, 20>,
     pub flow: Flow,
-    /// On arm, the target of a direct call.
+    /// With a link register: the target of a direct call.
     pub callee: Option<Place>,
+    /// The register that holds the target of any other.
+    pub callee_in: Option<Reg>,
     /// On arm, a register that is added to the pc, and what the pc reads as.
     pub adds_pc: Option<(Reg, u32)>,
     /// On arm, the values of NZCV at which it runs, one bit for each.
@@ -105,7 +107,15 @@ struct Access<'a> {
 
 impl Instruction {
     fn new(next: Place) -> Self {
-        Self { next, ops: ArrayVec::new(), flow: Flow::Next, callee: None, adds_pc: None, condition: None }
+        Self {
+            next,
+            ops: ArrayVec::new(),
+            flow: Flow::Next,
+            callee: None,
+            callee_in: None,
+            adds_pc: None,
+            condition: None,
+        }
     }
 
     fn push(&mut self, op: Op) {

@@ -124,14 +124,12 @@ fn data(decoded: &Decoded, out: &mut Instruction) -> Option<()> {
             let (from, offset) = place(1)?;
             out.push(Op::Set { to: whole(&first)?, from, offset });
         }
-        Opcode::MOV => out.push(match (whole(&first), whole(&second), immediate(&second)) {
+        Opcode::MOV => out.push(match (whole(&first), whole(&second), wide_immediate(&second)) {
             (Some(to), Some(from), _) => Op::Set { to, from, offset: 0 },
             (Some(to), _, Some(value)) => Op::Constant { to, value },
             (Some(to), ..) => place(1).map(|(base, offset)| Op::Load { to, base, offset })?,
             (None, Some(from), _) => place(0).map(|(base, offset)| Op::Store { from, base, offset })?,
-            (None, None, value) => {
-                Op::Constant { to: low_half(&first)?, value: value.filter(|value| *value >= 0)? }
-            }
+            (None, None, value) => Op::Constant { to: low_half(&first)?, value: (value? as u32).into() },
         }),
         opcode @ (Opcode::ADD | Opcode::SUB) => {
             let (to, subtract) = (whole(&first)?, opcode == Opcode::SUB);
@@ -245,10 +243,14 @@ fn low_half(operand: &Operand) -> Option<Reg> {
 }
 
 fn immediate(operand: &Operand) -> Option<i32> {
+    wide_immediate(operand)?.try_into().ok()
+}
+
+fn wide_immediate(operand: &Operand) -> Option<i64> {
     match *operand {
         Operand::ImmediateI8 { imm } => Some(imm.into()),
-        Operand::ImmediateI32 { imm } => Some(imm),
-        Operand::ImmediateI64 { imm } => imm.try_into().ok(),
+        Operand::ImmediateI32 { imm } => Some(imm.into()),
+        Operand::ImmediateI64 { imm } => Some(imm),
         _ => None,
     }
 }

@@ -88,7 +88,7 @@ fn multiply_or_exclusive(l: &mut Lifter, word: u32) {
 fn miscellaneous(l: &mut Lifter, word: u32) {
     match (bits(word, 22, 21), bits(word, 7, 4)) {
         (0b01, 0b0001 | 0b0010) => l.exchange(bits(word, 3, 0)),
-        (0b01, 0b0011) => l.out.flow = Flow::Call,
+        (0b01, 0b0011) => l.call_in(bits(word, 3, 0)),
         // bkpt, eret and calls to a monitor
         (_, 0b0110 | 0b0111) => l.out.flow = Flow::Stop,
         // msr

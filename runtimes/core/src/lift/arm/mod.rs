@@ -74,6 +74,11 @@ impl Lifter {
         self.out.flow = Flow::Call;
     }
 
+    /// `blx` with a register.
+    fn call_in(&mut self, callee: u32) {
+        (self.out.flow, self.out.callee_in) = (Flow::Call, Some(reg(callee)));
+    }
+
     /// `bx`.
     fn exchange(&mut self, to: u32) {
         self.out.flow = match to {
@@ -96,7 +101,9 @@ impl Lifter {
 
     fn set(&mut self, to: u32, from: u32, offset: i32) {
         match (to, from) {
-            (PC, LR) if offset == 0 => self.exchange(LR),
+            // It skips one instruction, in whose place a constant may stand.
+            (PC, PC) => self.out.flow = Flow::Jump(self.relative(offset)),
+            (PC, _) if offset == 0 => self.exchange(from),
             (PC, _) | (_, PC) => self.clobber(to),
             _ => self.out.push(Op::Set { to: reg(to), from: reg(from), offset }),
         }
@@ -110,7 +117,7 @@ impl Lifter {
         if to == PC {
             self.clobber(to)
         } else {
-            self.out.push(Op::Constant { to: reg(to), value: value.cast_signed() })
+            self.out.push(Op::Constant { to: reg(to), value: value.cast_signed().into() })
         }
     }
 

@@ -82,7 +82,7 @@ fn any_register(l: &mut Lifter, half: u32) {
         0b00 => l.combine(first, first, second, false),
         0b01 => l.compare(first, second),
         0b10 => l.set(first, second, 0),
-        _ if bit(half, 7) => l.out.flow = Flow::Call,
+        _ if bit(half, 7) => l.call_in(second),
         _ => l.exchange(second),
     }
 }

@@ -1,0 +1,129 @@
+//! Finds frames in pieces of code that jump to each other and share one frame.
+//!
+//! No entry is known, so the rule comes from the nearest way out. All ways out of a
+//! frame agree, so the search goes depth first and stops soon after it has found one.
+
+use super::Analysis;
+use super::blocks::{Exhausted, Role};
+use super::explore::Quest;
+use super::state::State;
+use super::value::{Loads, Symbol, Value};
+use crate::lift::{Flow, Instruction, Op, Place, TEMPORARY};
+use crate::{Layout, Pc, PcKind, Reg, Source};
+
+/// A subroutine may also leave by dropping its return address and finishing its caller's
+/// frame. Its own return is then within this many instructions of the other.
+const AFTER_FIRST_RETURN: u32 = 200;
+/// Code that is called only to finish its caller's frame is no longer than this.
+const LONGEST_FINISHER: usize = 256;
+
+impl Analysis<'_> {
+    /// The layout at `pc`. `sampled` is what the chain's scratch register holds there.
+    pub fn follow_chain(&mut self, pc: Pc, scratch: Reg, sampled: Option<u64>) -> Option<Layout> {
+        let mut state = State::initial(self.home.abi);
+        if pc.kind == PcKind::Returned {
+            state.call();
+        }
+        let layout = self.nearest_return(pc, &state);
+        if !self.depends_on_sample {
+            return layout;
+        }
+        state.execute(Op::Constant { to: scratch, value: sampled?.cast_signed() }, &mut self.workspace.loads);
+        self.nearest_return(pc, &state)
+    }
+
+    fn nearest_return(&mut self, pc: Pc, state: &State) -> Option<Layout> {
+        self.reset();
+        self.workspace.blocks.depth_first = true;
+        // Each state holds for some path, however early the search ends.
+        let _ = self.run(Quest::WayOut, [pc].into_iter(), state);
+        let (target, (blocks, loads)) = (self.target, self.workspace.parts());
+        let layouts = blocks.ends().filter_map(|end| super::layout_through(target, None, end, loads));
+        layouts.min_by_key(|layout| match layout.caller_sp {
+            Source::Value(_, offset) => offset,
+            _ => i32::MAX,
+        })
+    }
+
+    /// Takes the flow of an instruction, whose operations have run, for [`Quest::WayOut`].
+    pub(super) fn chain(
+        &mut self,
+        (at, next): (Place, Place),
+        (instruction, flow): (&Instruction, Flow),
+        state: &mut State,
+    ) -> Result<Option<Place>, Exhausted> {
+        let target = match flow {
+            Flow::Next => return Ok(Some(next)),
+            // A branch most often leads out, so it is taken first.
+            Flow::Branch { target, .. } => {
+                self.workspace.blocks.arrive(next, Role::Join, state)?;
+                Some(target)
+            }
+            Flow::Jump(target) => Some(target),
+            Flow::JumpIndirect(Some(reg)) => self.held_in(reg, state),
+            Flow::JumpThrough(slot) => {
+                let abi = self.home.abi;
+                self.footprint.insert(slot.0..slot.0.saturating_add(abi.word.into()));
+                self.target.memory.word(abi.arch, slot).ok().map(|address| self.place(address))
+            }
+            Flow::Call => {
+                let callee = instruction.callee.or_else(|| self.held_in(instruction.callee_in?, state));
+                let Some(finisher) = callee.filter(|callee| self.finishes_caller(*callee)) else {
+                    state.call();
+                    return Ok(Some(next));
+                };
+                let link = self.home.abi.link.into_iter();
+                link.for_each(|link| state.execute(Op::Clobber(link), &mut self.workspace.loads));
+                Some(finisher)
+            }
+            Flow::Return(from) => {
+                state.execute(Op::Set { to: TEMPORARY, from, offset: 0 }, &mut self.workspace.loads);
+                self.budget = self.budget.min(AFTER_FIRST_RETURN);
+                self.workspace.blocks.arrive(at, Role::Return, state)?;
+                None
+            }
+            Flow::JumpIndirect(None) | Flow::Table(_) | Flow::Stop => None,
+        };
+        target.map_or(Ok(()), |target| self.workspace.blocks.arrive(target, Role::Join, state)).map(|()| None)
+    }
+
+    /// Notes if the address of a far jump in `reg` was begun before the first instruction.
+    pub(super) fn note_use(&mut self, reg: Reg, state: &State) {
+        let is_scratch = self.convention.as_ref().is_some_and(|it| it.chained == Some(reg));
+        self.depends_on_sample |=
+            is_scratch && state.get(reg).is_some_and(|it| it.symbol == Symbol::Register(reg));
+    }
+
+    fn held_in(&mut self, reg: Reg, state: &State) -> Option<Place> {
+        self.note_use(reg, state);
+        Some(self.place(state.get(reg)?.as_number()?.cast_unsigned()))
+    }
+
+    fn place(&self, address: u64) -> Place {
+        let Pc { address, mode, .. } = self.home.abi.return_address(address);
+        Place { address, mode }
+    }
+
+    /// Whether `callee` runs straight to a return that is not to its own caller. With a
+    /// link register, a call is as good as a jump for getting to such code.
+    fn finishes_caller(&mut self, callee: Place) -> bool {
+        let abi = self.home.abi;
+        let (Some(link), Some(code)) =
+            (abi.link, self.code_at(callee.address).filter(|code| code.abi == abi))
+        else {
+            return false;
+        };
+        let (mut state, mut loads, mut at) = (State::initial(abi), Loads::default(), callee);
+        for _ in 0..LONGEST_FINISHER {
+            let Some(instruction) = self.fetch(&code, at).filter(|it| it.condition.is_none()) else { break };
+            instruction.ops.iter().for_each(|op| state.execute(*op, &mut loads));
+            at = match instruction.flow {
+                Flow::Next => instruction.next,
+                Flow::Jump(target) => target,
+                Flow::Return(from) => return state.get(from) != Some(Value::initial(link)),
+                _ => break,
+            };
+        }
+        false
+    }
+}
