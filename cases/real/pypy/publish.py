@@ -117,6 +117,8 @@ def is_published(function: ast.FunctionDef) -> bool:
 def load(name: str, path: str) -> types.ModuleType:
     with open(path, "rb") as file:
         tree = ast.parse(file.read(), path)
+    # The module may have been loaded before, and a profile would not tell the two apart.
+    path += " (published)"
     for function in [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]:
         if is_published(function):
             # A function is known by the line of its first decorator.

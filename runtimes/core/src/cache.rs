@@ -23,6 +23,12 @@ pub(crate) struct Resolved {
     pub abi: &'static Abi,
 }
 
+impl Resolved {
+    pub fn released(&self) -> u16 {
+        if let Rule::Layout(layout) = &self.rule { layout.released } else { 0 }
+    }
+}
+
 #[derive(Clone)]
 struct Entry {
     pc: Pc,
@@ -63,11 +69,13 @@ impl Cache {
         }
     }
 
-    /// The rule for `frame`. A failure comes with the owner, if there is one.
+    /// The rule for `frame`, whose callee will remove `released` bytes of arguments. A failure
+    /// comes with the owner, if there is one.
     pub(crate) fn rule(
         &mut self,
         target: Target<'_>,
         frame: &Context,
+        released: u16,
     ) -> Result<Resolved, (Error, Option<usize>)> {
         let pc = frame.pc;
         let slot = &mut self.entries[HASH.hash_one(pc) as usize % SLOTS];
@@ -85,6 +93,7 @@ impl Cache {
         }
 
         let mut analysis = Analysis::new(target, &owner, &mut self.workspace);
+        analysis.released = released;
         let result = resolve(&mut analysis, target.memory, &owner, frame);
         let is_general = !analysis.depends_on_sample;
         // A rule drawn from part of the code may be wrong, and must not stay.

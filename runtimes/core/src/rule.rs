@@ -71,6 +71,8 @@ pub struct Layout {
     pub bias: i32,
     /// The return address.
     pub return_address: Source,
+    /// The bytes of arguments that the return removes, where that is known.
+    pub(crate) released: u16,
     unchanged: RegSet,
     saved: ArrayVec<(Reg, Source), 12>,
 }
@@ -78,7 +80,14 @@ pub struct Layout {
 impl Layout {
     /// A layout in which every preserved register still has the caller's value.
     pub fn new(abi: &Abi, caller_sp: Source, return_address: Source) -> Self {
-        Self { caller_sp, bias: 0, return_address, unchanged: abi.preserved, saved: ArrayVec::new() }
+        Self {
+            caller_sp,
+            bias: 0,
+            return_address,
+            released: 0,
+            unchanged: abi.preserved,
+            saved: ArrayVec::new(),
+        }
     }
 
     /// Says where the caller's `reg` is. Beyond twelve registers that have

@@ -87,7 +87,7 @@ impl<'a> Walk<'a> {
             Rule::Patched => return Err(Error::Metadata(callee.context.pc.address)),
         };
         let Some(context) = context else { return Ok(None) };
-        let caller = locate(next.abi, self.target, self.cache, context, Some(next.found))?;
+        let caller = locate(next.abi, self.target, self.cache, context, Some(next))?;
         if next.found == Found::Guessed && caller.runtime.is_none() {
             return Err(Error::NoLandmark(callee.context.pc.address));
         }
@@ -107,18 +107,19 @@ fn resume(target: Target<'_>, resolved: &Resolved, frame: &Context) -> Result<Op
     runtime.resume(target.memory, frame)
 }
 
-/// Looks up a frame's owner and rule. `abi` is that of its callee.
+/// Looks up a frame's owner and rule. `abi` and `callee` are the convention and rule of its callee.
 fn locate(
     abi: &Abi,
     target: Target<'_>,
     cache: &mut Cache,
     mut context: Context,
-    found: Option<Found>,
+    callee: Option<&Resolved>,
 ) -> Result<Frame, Error> {
-    let mut rule = cache.rule(target, &context);
+    let (found, released) = (callee.map(|it| it.found), callee.map_or(0, Resolved::released));
+    let mut rule = cache.rule(target, &context, released);
     if let Ok(patched @ Resolved { rule: Rule::Patched, .. }) = &rule {
         context = resume(target, patched, &context)?.ok_or(Error::Metadata(context.pc.address))?;
-        rule = cache.rule(target, &context);
+        rule = cache.rule(target, &context, released);
     }
     let (next, runtime) = match rule {
         Ok(resolved) => {

@@ -97,13 +97,10 @@ impl HotSpot {
             BlobKind::Nmethod => return self.nmethod_convention(memory, blob, pc),
             BlobKind::Interpreter => {
                 let (codelet, frame) = (self.codelet_at(memory, pc.inside())?, self.interpreter_frame());
-                if codelet.is_method_entry {
-                    Convention {
-                        arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()),
-                        // arm's native entry jumps away with its frame in place to forward an exception.
-                        jumps_show_nothing: true,
-                        ..none
-                    }
+                // On ARM it jumps away with its frame in place to forward an exception.
+let none = Convention { jumps_show_nothing: true, ..none };
+if codelet.is_method_entry {
+ Convention { arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()), ..none }
                 } else {
                     let usual = Some(Rule::Layout(frame.clone()));
                     Convention { arrivals: arrivals(codelet.code.start, true, frame), usual, ..none }

@@ -190,7 +190,8 @@ fn agrees_with_jstack(jdk: Jdk) {
     ]));
     let threads = jvm.threads();
     // jstack prints names as the JVM has them, which is not UTF-8 beyond 16 bits.
-    let output = Command::new(jdk.tool("jstack")).arg(jvm.pid()).output().unwrap().stdout;
+    // JDK 11's also converts them to the encoding of its locale.
+let output = Command::new(jdk.tool("jstack")).env("LC_ALL", "C.UTF-8").arg(jvm.pid()).output().unwrap().stdout;
     let expected =
         parse_jstack(&String::from_utf8_lossy(&output).replace("größe", "größe𝒳").replace('\u{fffd}', ""));
     assert_eq!(expected.len(), 10, "{}", output.escape_ascii());

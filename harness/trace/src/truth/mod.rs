@@ -32,6 +32,8 @@ use crate::{Decoder, Error};
 
 /// An unwinding runtime may drop this many bytes of pushed arguments as it lands.
 const LARGEST_ARGUMENTS: u64 = 256;
+/// A frame record has its return address within this many words of the frame pointer.
+const LARGEST_RECORD: u64 = 3;
 /// A loaded stack pointer that is lower by more than this may be another stack's.
 const SMALLEST_SWITCH: u64 = 1024;
 
@@ -267,6 +269,7 @@ impl Truth {
         } else if went_on {
             let from = self.switched_down_from.or((decoded.kind == Kind::LoadsSp).then_some(before.sp));
             self.switched_down_from = from.filter(|from| from.saturating_sub(now.frame.sp) > SMALLEST_SWITCH);
+            self.follow_moved_return_address(stop, now);
         } else {
             let is_taken = self.dart.is_landing(now.frame)
                 || jvm.zip(from).is_some_and(|(jvm, from)| jvm.transfer(self, stop, &from, decoded.kind));
@@ -275,6 +278,23 @@ impl Truth {
                 self.event = self.handover.is_some().then_some(Event::NonLocalJump);
             }
             (self.straight, self.switched_down_from) = (0, None);
+        }
+    }
+
+    /// libffi's call consumes part of its caller's frame, having copied its return address to
+    /// a record above that. The caller's stack pointer is then the one that it will return with.
+    fn follow_moved_return_address(&mut self, stop: &Stop<'_>, now: &Step) {
+        let (word, fp) = (self.pushed_by_call(), now.registers.general[self.arch.fp()]);
+        let Some((caller, older)) = self.stack.split() else { return };
+        let end = older.callers().next().map_or(u64::MAX, |frame| frame.sp);
+        if word == 0 || now.frame.sp <= caller.sp || !(now.frame.sp..end).contains(&fp) {
+            return;
+        }
+        let mut slots = (1..=LARGEST_RECORD).map(|index| fp.wrapping_add(index * word));
+        if let Some(slot) = slots.find(|slot| stop.memory.word(self.arch, *slot) == Some(caller.pc)) {
+            let stops = self.unchanged.min(Handover::LONGEST);
+            self.change(older.with(Frame { sp: slot + word, ..caller }, false));
+            self.end_window(stops);
         }
     }
 

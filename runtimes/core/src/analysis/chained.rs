@@ -14,15 +14,24 @@ use crate::{Layout, Pc, PcKind, Reg, Source};
 /// A subroutine may also leave by dropping its return address and finishing its caller's
 /// frame. Its own return is then within this many instructions of the other.
 const AFTER_FIRST_RETURN: u32 = 200;
-/// Code that is called only to finish its caller's frame is no longer than this.
-const LONGEST_FINISHER: usize = 256;
+/// A subroutine that ends in any but the usual way does so within this many instructions.
+const LONGEST_PROBE: usize = 256;
+
+/// What a call comes to.
+enum Outcome {
+    /// It comes back, having removed this many bytes of arguments.
+    Returns(u16),
+    /// It runs straight to its caller's return. With a link register, a call is as good as
+    /// a jump for getting to such code.
+    FinishesCaller,
+}
 
 impl Analysis<'_> {
     /// The layout at `pc`. `sampled` is what the chain's scratch register holds there.
     pub fn follow_chain(&mut self, pc: Pc, scratch: Reg, sampled: Option<u64>) -> Option<Layout> {
         let mut state = State::initial(self.home.abi);
         if pc.kind == PcKind::Returned {
-            state.call();
+            self.come_back(&mut state, self.released);
         }
         let layout = self.nearest_return(pc, &state);
         if !self.depends_on_sample {
@@ -38,11 +47,15 @@ impl Analysis<'_> {
         // Each state holds for some path, however early the search ends.
         let _ = self.run(Quest::WayOut, [pc].into_iter(), state);
         let (target, (blocks, loads)) = (self.target, self.workspace.parts());
-        let layouts = blocks.ends().filter_map(|end| super::layout_through(target, None, end, loads));
-        layouts.min_by_key(|layout| match layout.caller_sp {
+        let layouts = blocks
+            .ends()
+            .filter_map(|end| Some((super::layout_through(target, None, end, loads)?, end.place)));
+        let (mut layout, end) = layouts.min_by_key(|(layout, _)| match layout.caller_sp {
             Source::Value(_, offset) => offset,
             _ => i32::MAX,
-        })
+        })?;
+        layout.released = self.fetch(&self.code_at(end.address)?, end)?.released;
+        Some(layout)
     }
 
     /// Takes the flow of an instruction, whose operations have run, for [`Quest::WayOut`].
@@ -68,13 +81,15 @@ impl Analysis<'_> {
             }
             Flow::Call => {
                 let callee = instruction.callee.or_else(|| self.held_in(instruction.callee_in?, state));
-                let Some(finisher) = callee.filter(|callee| self.finishes_caller(*callee)) else {
-                    state.call();
+                if let Outcome::Returns(released) =
+                    callee.map_or(Outcome::Returns(0), |callee| self.probe(callee))
+                {
+                    self.come_back(state, released);
                     return Ok(Some(next));
-                };
+                }
                 let link = self.home.abi.link.into_iter();
                 link.for_each(|link| state.execute(Op::Clobber(link), &mut self.workspace.loads));
-                Some(finisher)
+                callee
             }
             Flow::Return(from) => {
                 state.execute(Op::Set { to: TEMPORARY, from, offset: 0 }, &mut self.workspace.loads);
@@ -84,7 +99,17 @@ impl Analysis<'_> {
             }
             Flow::JumpIndirect(None) | Flow::Table(_) | Flow::Stop => None,
         };
-        target.map_or(Ok(()), |target| self.workspace.blocks.arrive(target, Role::Join, state)).map(|()| None)
+        let Some(target) = target else { return Ok(None) };
+        let is_entry = !self.home.extent.contains(&target.address)
+            && self.code_at(target.address).is_some_and(|code| code.is_entry(target.address));
+        self.workspace.blocks.arrive(target, if is_entry { Role::TailCall } else { Role::Join }, state)?;
+        Ok(None)
+    }
+
+    fn come_back(&mut self, state: &mut State, released: u16) {
+        let sp = self.home.abi.sp;
+        state.call();
+        state.execute(Op::Set { to: sp, from: sp, offset: released.into() }, &mut self.workspace.loads);
     }
 
     /// Notes if the address of a far jump in `reg` was begun before the first instruction.
@@ -104,26 +129,32 @@ impl Analysis<'_> {
         Place { address, mode }
     }
 
-    /// Whether `callee` runs straight to a return that is not to its own caller. With a
-    /// link register, a call is as good as a jump for getting to such code.
-    fn finishes_caller(&mut self, callee: Place) -> bool {
+    /// How `callee` comes back, by one path through it.
+    fn probe(&mut self, callee: Place) -> Outcome {
         let abi = self.home.abi;
-        let (Some(link), Some(code)) =
-            (abi.link, self.code_at(callee.address).filter(|code| code.abi == abi))
-        else {
-            return false;
+        let Some(code) = self.code_at(callee.address).filter(|code| code.abi == abi) else {
+            return Outcome::Returns(0);
         };
         let (mut state, mut loads, mut at) = (State::initial(abi), Loads::default(), callee);
-        for _ in 0..LONGEST_FINISHER {
-            let Some(instruction) = self.fetch(&code, at).filter(|it| it.condition.is_none()) else { break };
+        for _ in 0..LONGEST_PROBE {
+            let Some(instruction) = self.fetch(&code, at) else { break };
             instruction.ops.iter().for_each(|op| state.execute(*op, &mut loads));
+            let is_straight = instruction.condition.is_none()
+                && !matches!(instruction.flow, Flow::Call | Flow::Branch { .. });
             at = match instruction.flow {
-                Flow::Next => instruction.next,
+                // Only a return by the stack can remove arguments.
+                _ if !is_straight && abi.link.is_some() => break,
+                Flow::Next | Flow::Call | Flow::Branch { .. } => instruction.next,
                 Flow::Jump(target) => target,
-                Flow::Return(from) => return state.get(from) != Some(Value::initial(link)),
+                Flow::Return(from)
+                    if abi.link.is_some_and(|link| state.get(from) != Some(Value::initial(link))) =>
+                {
+                    return Outcome::FinishesCaller;
+                }
+                Flow::Return(_) => return Outcome::Returns(instruction.released),
                 _ => break,
             };
         }
-        false
+        Outcome::Returns(0)
     }
 }

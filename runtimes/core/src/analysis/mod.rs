@@ -68,6 +68,8 @@ pub(crate) struct Analysis<'a> {
     pub lost_paths: bool,
     /// It moved the stack pointer, or saved the frame pointer or the link register.
     pub changed_frame: bool,
+    /// At a return address: the bytes of arguments that the call in progress will remove.
+    pub released: u16,
     /// The rule holds only for the registers of one sample, so it must not be cached.
     pub depends_on_sample: bool,
     /// What the runtime vouches for, if the code does not follow C's convention.
@@ -95,6 +97,7 @@ impl<'a> Analysis<'a> {
             budget: 0,
             lost_paths: false,
             changed_frame: false,
+            released: 0,
             depends_on_sample: false,
             convention: None,
             renamed: ArrayVec::new(),

@@ -2,7 +2,7 @@
 //!
 //! Only stores through the stack pointer or the initial frame pointer are tracked.
 //! Other stores are taken not to hit a saved register, as every calling
-//! convention requires.
+//! convention requires, unless their base becomes the frame pointer.
 
 use core::ops::Range;
 
@@ -33,6 +33,8 @@ pub(super) struct State {
     /// Through the initial stack pointer, a frame pointer, and a stack pointer that
     /// is related to neither.
     writes: [Writes; 3],
+    /// The registers whose initial values have been the base of any other store.
+    other_bases: RegSet,
     /// The return address, if a runtime may replace it where it is saved.
     watched: Option<Value>,
     /// A stack pointer that becomes unknown gets a new name.
@@ -49,6 +51,7 @@ impl State {
             registers: core::array::from_fn(|index| Some(Value::initial(Reg(index as u8)))),
             slots: ArrayVec::new(),
             writes: Default::default(),
+            other_bases: RegSet::default(),
             watched: None,
             renames: false,
             sp_against: None,
@@ -169,6 +172,10 @@ impl State {
         let Some((address, way)) = address.and_then(|address| Some((address, self.way(address)?))) else {
             // A runtime may have kept a caller's value off the stack.
             self.slots.retain(|(slot, _)| Some(*slot) != address);
+            if let Some(Value { symbol: Symbol::Register(base), .. }) = address {
+                self.other_bases = self.other_bases.with(base); }
+// Around a call, a runtime may keep its own stack pointer there too.
+if let Some(slot) = address.zip(value).filter(|_| self.watched.is_some() && value == self.sp()) { let _ = self.slots.try_push(slot); }
             return;
         };
         if let Some(replaced) = self.return_address_at(address).filter(|old| value != Some(*old)) {
@@ -208,7 +215,17 @@ impl State {
         let dead = way == Some(0) && address.offset < -i32::from(self.abi.red_zone);
         let dirty =
             way.is_some_and(|way| self.writes[way].dirty.overlaps(&bytes(address, self.abi.word.into())));
-        if dead || dirty { None } else { loads.contents(address) }
+        // libffi builds a frame record through another register, and then points to it.
+        let is_record = |base| {
+            !self.renames
+                && self.other_bases.contains(base)
+                && self.get(self.abi.fp).is_some_and(|fp| fp.symbol == address.symbol)
+        };
+        if dead || dirty || matches!(address.symbol, Symbol::Register(base) if is_record(base)) {
+            None
+        } else {
+            loads.contents(address)
+        }
     }
 
     /// The registers that may have been stored at `address` under another name.
@@ -246,7 +263,8 @@ impl State {
                 let address = sum(base, offset);
                 let value = address.filter(wanted).and_then(|address| self.load(address, loads));
                 // A switch to a stack pointer that is kept elsewhere leaves every frame behind.
-                if to == self.abi.sp && self.watched.is_some() && base != to && base != self.abi.fp {
+                let is_switch = to == self.abi.sp && self.watched.is_some() && base != to && base != self.abi.fp;
+if is_switch && address.is_none_or(|address| self.way(address).is_some() || self.slot_contents(address).is_none()) {
                     self.slots.clear();
                 }
                 self.set(to, value);
@@ -308,6 +326,8 @@ impl State {
             changed |= mine != theirs && mine.take().is_some();
         }
         changed |= self.sp_against != other.sp_against && self.sp_against.take().is_some();
+        changed |= other.other_bases.0 & !self.other_bases.0 != 0;
+        self.other_bases.0 |= other.other_bases.0;
         let slots = self.slots.len();
         self.slots.retain(|slot| other.slots.contains(slot));
         changed |= self.slots.len() != slots;

@@ -85,7 +85,9 @@ pub(crate) struct Instruction {
     pub next: Place,
     pub ops: ArrayVec<Op, 20>,
     pub flow: Flow,
-    /// With a link register: the target of a direct call.
+    /// The bytes of arguments that a return removes.
+    pub released: u16,
+    /// The target of a direct call.
     pub callee: Option<Place>,
     /// The register that holds the target of any other.
     pub callee_in: Option<Reg>,
@@ -111,6 +113,7 @@ impl Instruction {
             next,
             ops: ArrayVec::new(),
             flow: Flow::Next,
+            released: 0,
             callee: None,
             callee_in: None,
             adds_pc: None,

@@ -63,11 +63,17 @@ fn control(decoded: &Decoded, is_last: bool, out: &mut Instruction) -> Option<()
             push(out, None);
             Flow::Next
         }
-        Opcode::CALL => Flow::Call,
+        Opcode::CALL => {
+            (out.callee, out.callee_in) = (target(), whole(&decoded.operand(0)));
+            Flow::Call
+        }
         // The caller's stack pointer is the one from before its call, so the
         // operand of `ret n` does not count.
         Opcode::RETURN => {
             pop(out, TEMPORARY);
+            if let Operand::ImmediateU16 { imm } = decoded.operand(0) {
+                out.released = imm;
+            }
             Flow::Return(TEMPORARY)
         }
         Opcode::JMP => match decoded.operand(0) {
