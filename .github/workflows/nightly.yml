@@ -1,5 +1,5 @@
 # Every architecture by every runtime, both ARM targets through cross, every JDK on x86_64
-# and on real arm64 hardware, and both Dart SDKs. ci/nightly runs the same jobs locally.
+# and on real arm64 hardware, both Dart SDKs and each PyPy. ci/nightly runs the same jobs locally.
 name: Nightly
 on:
   schedule:
@@ -18,7 +18,7 @@ jobs:
       # ci/nightly lists the same.
       matrix:
         arch: [x86_64, aarch64, arm]
-        runtime: [llvm, hotspot, dart]
+        runtime: [llvm, hotspot, dart, pypy]
     steps:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
@@ -54,6 +54,16 @@ jobs:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
       - run: ci/nightly darts
+
+  pypys:
+    runs-on: ubuntu-24.04
+    # Ubuntu's own sources have no arm64 packages.
+    container: rust:1-bookworm
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly pypys
 
   native-arm64:
     runs-on: ubuntu-24.04-arm

@@ -20,5 +20,5 @@ def step(x):
 def run():
     total = 0
     for i in range(100):
-        total += step(step(i))
+        total += step(i)
     return total

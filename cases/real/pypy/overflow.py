@@ -3,7 +3,7 @@
 import sys
 
 WARM_UP = 3000
-sys.setrecursionlimit(60)
+sys.setrecursionlimit(20)
 
 
 def down(n):

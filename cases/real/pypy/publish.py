@@ -1,6 +1,8 @@
 """Runs a workload under PyPy so that it publishes its own call path.
 
-    framecheck trace --from a64l --stops 200000 -- pypy3 publish.py WORKLOAD.py
+    framecheck trace --from a64l --stops 200000 -- pypy3 publish.py WORKLOAD.py [PROFILE]
+
+PROFILE is a file in which to keep the vmprof profile that names the functions.
 
 The workload defines `run()`, which is called again and again. It may also define:
 
@@ -27,9 +29,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import _cffi_backend  # type: ignore[import-not-found]
-import _vmprof  # type: ignore[import-not-found]
-import pypyjit  # type: ignore[import-not-found]
+import _cffi_backend
+import _vmprof
+import pypyjit
 
 RUNNING, ENTERED, LEAVING = range(3)
 MARK, FUNCTIONS, BODIES = 2, 3, 5
@@ -127,7 +129,7 @@ def load(name: str, path: str) -> types.ModuleType:
             names.append(f"py:{function.name}:{line}:{path}")
     module = sys.modules[name] = types.ModuleType(name)
     module.__dict__.update(__file__=path, __mailbox__=mailbox, __package__=name.rpartition(".")[0])
-    exec(compile(ast.fix_missing_locations(tree), path, "exec"), module.__dict__)
+    exec(compile(ast.fix_missing_locations(tree), path, "exec"), module.__dict__)  # noqa: S102
     return module
 
 
@@ -145,9 +147,9 @@ def load_libraries(workload: str) -> None:
                 load(name, spec.origin)
 
 
-def function_ids() -> list[int]:
+def function_ids(path: str | None) -> list[int]:
     """PyPy tells the id of a code object only in a profile. One that is gone gets 0."""
-    with tempfile.TemporaryFile() as file:
+    with open(path, "w+b") if path else tempfile.TemporaryFile() as file:
         _vmprof.enable(os.dup(file.fileno()), 0.9, 0, 0, 0, 0)
         _vmprof.disable()
         file.seek(0)
@@ -167,8 +169,7 @@ def note_body(compiled: Any) -> None:
     mailbox[BODIES] = count + 1
 
 
-def drive(workload: types.ModuleType) -> None:
-    ids = function_ids()
+def drive(workload: types.ModuleType, ids: list[int]) -> None:
     table = words(len(ids))
     table[0 : len(ids)] = ids
     mailbox[0], mailbox[1] = struct.unpack("<2q", b"framecheck path\0")
@@ -184,17 +185,18 @@ def drive(workload: types.ModuleType) -> None:
 
 
 def main() -> None:
-    if len(sys.argv) != 2:
-        sys.exit("usage: pypy3 publish.py WORKLOAD.py")
+    if len(sys.argv) not in (2, 3):
+        sys.exit("usage: pypy3 publish.py WORKLOAD.py [PROFILE]")
     mailbox[BODIES + 1] = address(bodies)
     pypyjit.set_compile_hook(note_body, False)
     load_libraries(sys.argv[1])
     workload = load("workload", sys.argv[1])
+    ids = function_ids(sys.argv[2] if len(sys.argv) == 3 else None)
     if hasattr(workload, "background"):
-        threading.Thread(target=drive, args=(workload,)).start()
+        threading.Thread(target=drive, args=(workload, ids)).start()
         workload.background()
     else:
-        drive(workload)
+        drive(workload, ids)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,11 @@ pub use error::Error;
 pub use judge::{Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
 pub use live::run_program;
 pub use names::printable;
-pub use stacks::{ProcessStacks, SourceFrame, StackFrame, ThreadStack, stacks_of};
+pub use stacks::{ProcessStacks, PythonCall, PythonStack, SourceFrame, StackFrame, ThreadStack, stacks_of};
 pub use suite::{CaseFile, built_in_cases, find_cases};
 pub use synthetic::{CaseRun, Job, Line, run_case};
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../../docs/library.md"), include_str!("../../../docs/hotspot.md"), include_str!("../../../docs/dart.md"))]
+#[doc = concat!(include_str!("../../../docs/library.md"), include_str!("../../../docs/hotspot.md"), include_str!("../../../docs/dart.md"), include_str!("../../../docs/pypy.md"))]
 struct Manual;

@@ -1,11 +1,12 @@
 //! What this machine can run, and by what means.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use framecheck_recording::Arch;
-use object::{Architecture, Object, ObjectSegment, ReadCache};
+use object::{Architecture, Object, ObjectSection, ObjectSegment, ReadCache};
 
 use crate::Error;
 
@@ -54,4 +55,16 @@ pub(crate) fn link_base<'a>(file: &impl Object<'a>) -> u64 {
 pub(crate) fn entry_offset(path: &Path) -> io::Result<u64> {
     let arch = arch_of_file(path).ok_or(io::ErrorKind::InvalidData)?;
     with_elf(path, |file| arch.strip(file.entry()).wrapping_sub(link_base(file)))
+}
+
+/// The nearest folder above `program`, short of `/`, that has its dynamic linker where `/` would.
+pub(crate) fn own_root(program: &Path) -> Option<PathBuf> {
+    let program = program.canonicalize().ok()?;
+    let linker =
+        with_elf(&program, |file| Some(file.section_by_name(".interp")?.data().ok()?.to_vec())).ok()??;
+    let linker = CStr::from_bytes_until_nul(&linker).ok()?.to_str().ok()?.strip_prefix('/')?;
+    program
+        .ancestors()
+        .find(|folder| folder.parent().is_some() && folder.join(linker).is_file())
+        .map(Into::into)
 }

@@ -72,6 +72,13 @@ pub(crate) fn live_tasks(process: Pid) -> Vec<Pid> {
     ids.filter(|task| is_live(*task)).collect()
 }
 
+pub(crate) fn open_files(task: Pid) -> Vec<PathBuf> {
+    let entries = fs::read_dir(format!("/proc/{task}/fd")).into_iter().flatten().flatten();
+    // Reading one of the kernel's own files, which claim to be empty, may block or consume something.
+    let has_contents = |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+    entries.map(|entry| entry.path()).filter(has_contents).collect()
+}
+
 pub(crate) fn memory(task: Pid) -> io::Result<File> {
     File::options().read(true).write(true).open(format!("/proc/{task}/mem"))
 }

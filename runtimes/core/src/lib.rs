@@ -35,7 +35,7 @@ mod spans;
 mod walk;
 
 pub use address::{Address, Mode, Pc, PcKind};
-pub use analysis::{Workspace, frame_pointer_delta, stack_switch, stores_through};
+pub use analysis::{Line, Workspace, frame_pointer_delta, stack_switch, straight_line};
 pub use arch::{Abi, Arch};
 pub use cache::Cache;
 pub use convention::{Arrivals, Bounded, Convention};

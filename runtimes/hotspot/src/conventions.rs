@@ -98,9 +98,12 @@ impl HotSpot {
             BlobKind::Interpreter => {
                 let (codelet, frame) = (self.codelet_at(memory, pc.inside())?, self.interpreter_frame());
                 // On ARM it jumps away with its frame in place to forward an exception.
-let none = Convention { jumps_show_nothing: true, ..none };
-if codelet.is_method_entry {
- Convention { arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()), ..none }
+                let none = Convention { jumps_show_nothing: true, ..none };
+                if codelet.is_method_entry {
+                    Convention {
+                        arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()),
+                        ..none
+                    }
                 } else {
                     let usual = Some(Rule::Layout(frame.clone()));
                     Convention { arrivals: arrivals(codelet.code.start, true, frame), usual, ..none }
@@ -120,9 +123,13 @@ if codelet.is_method_entry {
                     ..none
                 }
             }
-            BlobKind::Stubs => {
-                Convention { throw: port.handler.map(|handler| (handler, thrown)), ..tail_calls }
-            }
+            // arm's division stub is called, but on a zero it leaves as if it passed an exception on.
+            // Only its other ways out tell the two apart. Words of data do no harm among A32 code.
+            BlobKind::Stubs => Convention {
+                arrivals: arrivals(start, true, thrown.clone()).filter(|_| port.java.arch == Arch::Arm),
+                throw: port.handler.map(|handler| (handler, thrown)),
+                ..tail_calls
+            },
             // These drop their return address, and only their ends show the thawed frames.
             BlobKind::Continuations => {
                 Convention { exit: Some(thrown), jumps_show_nothing: true, usual: Some(Rule::Resume), ..none }

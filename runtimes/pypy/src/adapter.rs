@@ -8,6 +8,7 @@ use framecheck_native::{AttachError, arch_of};
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
 use crate::codemap::Codemap;
+use crate::lineage::Lineage;
 use crate::port::Port;
 use crate::threads::Threads;
 use crate::{Block, Thread};
@@ -29,7 +30,7 @@ pub struct PyPy {
     version: Option<String>,
     /// The library's variables.
     data: Range<Address>,
-    codemap: Option<Codemap>,
+    pub(crate) codemap: Option<Codemap>,
     threads: Option<Threads>,
 }
 
@@ -134,8 +135,8 @@ impl Runtime for PyPy {
         Ok(Some(Convention { chained: Some(self.port.scratch), ..Convention::default() }))
     }
 
-    /// These are the codemap's own, so a function that was entered elsewhere first is listed
-    /// again. [`PyPy::python_stack`] lists each once.
+    /// A function that was entered elsewhere first is listed again, and each call searches the
+    /// whole codemap. [`PyPy::python_stack`] does neither.
     ///
     /// Out-of-line code has the root's record alone, so an answer with no other is not exact.
     fn scopes(
@@ -145,11 +146,15 @@ impl Runtime for PyPy {
         visit: &mut dyn FnMut(Scope),
     ) -> Result<Precision, Error> {
         let (address, mut precision) = (frame.context.pc.inside(), Precision::Absent);
-        let Some(block) = self.block_at(memory, address)? else { return Ok(precision) };
-        let _ = block.functions(memory, address, &mut |record| {
+        let Some((codemap, block)) = self.codemap.zip(self.block_at(memory, address)?) else {
+            return Ok(precision);
+        };
+        let lineage = Lineage::of(codemap, memory, &block)?;
+        let _ = lineage.functions(memory, &block, address, &mut |record| {
             visit(Scope { function: record.id, position: None });
             if precision == Precision::Absent {
-                precision = if record.is_root { Precision::Nearest } else { Precision::Exact };
+                precision =
+                    if record.is_root || lineage.is_in_doubt { Precision::Nearest } else { Precision::Exact };
             }
             ControlFlow::Continue(())
         })?;

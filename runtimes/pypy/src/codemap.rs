@@ -59,11 +59,19 @@ impl Codemap {
             }
         }
         memory.unsigned(Address(key), 1)?;
-        Block::read(self.port, memory, first)?.is_sound(memory)
+        let block = Block::read(self.port, memory, first)?;
+        block.record(memory, 0).map(|_| !block.code.is_empty())
     }
 
     fn next(self, memory: &dyn Memory, node: Address, level: u64) -> Result<Option<Address>, Error> {
         self.port.link(memory, node, HEADER + level)
+    }
+
+    /// Every block, in order.
+    pub fn blocks(self, memory: &dyn Memory) -> impl Iterator<Item = Result<Block, Error>> {
+        let after = move |node| self.next(memory, node, 0).transpose();
+        let nodes = core::iter::successors(after(self.head), move |node| after(node.ok()?));
+        nodes.take(MOST_NODES as usize).map(move |node| Block::read(self.port, memory, node?))
     }
 
     /// The block that holds the byte at `address`.

@@ -8,7 +8,7 @@
 //! use. [`PyPy::find_codemap`] and [`PyPy::find_threads`] do that, and are slow. Machine
 //! frames need neither.
 //!
-//! Only attaching and [`Profile::parse`] allocate.
+//! Only attaching, [`Bridges::new`] and [`Profile::parse`] allocate.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -18,6 +18,8 @@ extern crate alloc;
 mod adapter;
 mod block;
 mod codemap;
+mod inlining;
+mod lineage;
 mod port;
 mod profile;
 mod python;
@@ -27,6 +29,7 @@ mod vmprof;
 
 pub use adapter::PyPy;
 pub use block::Block;
+pub use lineage::Bridges;
 pub use profile::{CodeObject, Profile, ProfileError};
-pub use python::{MachineFrame, PythonFrame, Running, Written};
+pub use python::{MachineFrame, PythonFrame, Running, Sample, Written};
 pub use threads::Thread;

@@ -87,7 +87,7 @@ impl Profile {
         while let Some(&[marker]) = reader.bytes(1) {
             if ![SAMPLE, NAME, TRAILER, HEADER, START, META, NATIVE_NAME].contains(&marker) {
                 return Err(ProfileError::UnknownRecord(marker, file.len() - reader.0.len() - 1));
-            } else if profile.read_record(marker, &mut reader, &mut flags).is_none() {
+            } else if profile.read_record(marker, &mut reader, &mut flags).is_none() || marker == TRAILER {
                 break;
             }
         }

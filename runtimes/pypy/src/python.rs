@@ -9,11 +9,11 @@
 
 use core::ops::ControlFlow;
 
-use framecheck_core::{Address, Error, Frame, Memory, Pc, PcKind, RegSet, stores_through};
+use framecheck_core::{Address, Error, Frame, Memory, Pc, PcKind, RegSet, straight_line};
 
-use crate::block::Record;
+use crate::inlining::Function;
 use crate::threads::Entry;
-use crate::{PyPy, Thread};
+use crate::{Bridges, PyPy, Thread};
 
 /// What is needed of each frame of a walk.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +28,17 @@ impl From<&Frame> for MachineFrame {
     fn from(frame: &Frame) -> Self {
         Self { pc: frame.context.pc, sp: frame.sp }
     }
+}
+
+/// A stopped thread.
+#[derive(Clone, Copy)]
+pub struct Sample<'a> {
+    /// Its process's memory.
+    pub memory: &'a dyn Memory,
+    /// Which it is.
+    pub thread: Thread,
+    /// Its machine frames, newest first.
+    pub frames: &'a [MachineFrame],
 }
 
 /// One call of a Python function.
@@ -63,6 +74,7 @@ pub struct Written {
     pub is_cut: bool,
     /// Some JIT frame was at a place for which the codemap names no inlined function. That is
     /// so in the root's own code, but also in the slow paths and stubs of whatever is inlined.
+    /// Or it was in a bridge that starts in more functions than PyPy has recorded.
     pub may_be_incomplete: bool,
 }
 
@@ -70,6 +82,7 @@ pub struct Written {
 struct Merge<'a> {
     pypy: &'a PyPy,
     memory: &'a dyn Memory,
+    bridges: &'a mut Bridges,
     visit: &'a mut dyn FnMut(PythonFrame) -> ControlFlow<()>,
     /// The latest frame that was given, if it is a trace's root.
     root: Option<u64>,
@@ -77,20 +90,18 @@ struct Merge<'a> {
 }
 
 impl PyPy {
-    /// Puts the newest Python frames of `thread` in `buffer`, newest first. `frames` are its
-    /// machine frames, newest first.
+    /// Puts the newest Python frames of `sample` in `buffer`, newest first.
     ///
     /// # Errors
     /// Fails if the codemap or the shadow stack is unreadable or contradicts itself.
     pub fn python_stack(
         &self,
-        memory: &dyn Memory,
-        thread: Thread,
-        frames: &[MachineFrame],
+        sample: Sample<'_>,
+        bridges: &mut Bridges,
         buffer: &mut [PythonFrame],
     ) -> Result<Written, Error> {
         let mut slots = buffer.iter_mut();
-        self.python_frames(memory, thread, frames, &mut |frame| match slots.next() {
+        self.python_frames(sample, bridges, &mut |frame| match slots.next() {
             Some(slot) => {
                 *slot = frame;
                 ControlFlow::Continue(())
@@ -105,15 +116,15 @@ impl PyPy {
     /// As [`PyPy::python_stack`].
     pub fn python_frames(
         &self,
-        memory: &dyn Memory,
-        thread: Thread,
-        frames: &[MachineFrame],
+        sample: Sample<'_>,
+        bridges: &mut Bridges,
         visit: &mut dyn FnMut(PythonFrame) -> ControlFlow<()>,
     ) -> Result<Written, Error> {
         let mut length = 0;
         let visit = &mut |frame| visit(frame).map_continue(|()| length += 1);
-        let mut merge = Merge { pypy: self, memory, visit, root: None, may_be_incomplete: false };
-        let is_cut = merge.run(thread, frames)?.is_break();
+        let mut merge =
+            Merge { pypy: self, memory: sample.memory, bridges, visit, root: None, may_be_incomplete: false };
+        let is_cut = merge.run(sample.thread, sample.frames)?.is_break();
         let may_be_incomplete = merge.may_be_incomplete;
         Ok(Written { length, is_cut, may_be_incomplete })
     }
@@ -162,40 +173,41 @@ impl Merge<'_> {
     }
 
     fn jitted(&mut self, frame: usize, pc: Pc, has_entry: bool) -> Result<ControlFlow<()>, Error> {
-        let Some(block) = self.pypy.block_at(self.memory, pc.inside())? else {
+        let Some((codemap, block)) = self.pypy.codemap.zip(self.pypy.block_at(self.memory, pc.inside())?)
+        else {
             // The code that all failing guards share says nothing of its frame.
             self.may_be_incomplete |= has_entry;
             return Ok(ControlFlow::Continue(()));
         };
         let (running, mut is_newest, mut has_inlined) =
             (Running::Jitted { frame, block: block.code.start }, true, false);
-        let flow = block.functions(self.memory, pc.inside(), &mut |record| {
-            has_inlined |= !record.is_root;
-            let is_repeated = core::mem::take(&mut is_newest) && self.has_moved_on(record, pc);
-            self.root = record.is_root.then_some(record.id);
+        let lineage = self.bridges.lineage(codemap, self.memory, &block)?;
+        let flow = lineage.functions(self.memory, &block, pc.inside(), &mut |function| {
+            has_inlined |= !function.is_root;
+            let is_repeated = core::mem::take(&mut is_newest) && self.has_moved_on(function, pc);
+            self.root = function.is_root.then_some(function.id);
             if is_repeated {
                 ControlFlow::Continue(())
             } else {
-                (self.visit)(PythonFrame { id: record.id, running })
+                (self.visit)(PythonFrame { id: function.id, running })
             }
         })?;
-        self.may_be_incomplete |= !has_inlined;
+        self.may_be_incomplete |= !has_inlined || lineage.is_in_doubt;
         Ok(flow)
     }
 
-    /// Whether the inlined function `record` has itself gone on in the loop that it calls at `pc`.
+    /// Whether the inlined function `function` has itself gone on in the loop that it calls at `pc`.
     ///
     /// Once a callee has returned, its caller takes the callee's frame off the execution
     /// context, which is a store to the heap. A function that has moved to its own loop has
     /// nothing left to do, so its range ends with no such store.
-    fn has_moved_on(&self, record: Record, pc: Pc) -> bool {
+    fn has_moved_on(&self, function: Function, pc: Pc) -> bool {
         let port = self.pypy.port;
         let outside_heap = [port.abi.sp, port.abi.fp, port.scratch].into_iter().fold(RegSet(0), RegSet::with);
-        self.root == Some(record.id)
-            && !record.is_root
+        self.root == Some(function.id)
+            && !function.is_root
             && pc.kind == PcKind::Returned
-            && stores_through(port.abi, self.memory, pc, record.end)
-                .is_some_and(|bases| bases.0 & !outside_heap.0 == 0)
+            && matches!(straight_line(port.abi, self.memory, pc, function.end), line if line.arrives && line.stores_through.0 & !outside_heap.0 == 0)
     }
 }
 

@@ -2,10 +2,10 @@
 
 use core::ops::ControlFlow;
 
-use framecheck_core::{Error, Memory};
+use framecheck_core::Error;
 
 use crate::threads::{CODE_TAG, JITTED_TAG};
-use crate::{MachineFrame, PyPy, Running, Thread, Written};
+use crate::{Bridges, PyPy, Running, Sample, Written};
 
 const ASSEMBLER_TAG: u64 = 6;
 
@@ -19,13 +19,12 @@ impl PyPy {
     /// As [`PyPy::python_stack`].
     pub fn vmprof_stack(
         &self,
-        memory: &dyn Memory,
-        thread: Thread,
-        frames: &[MachineFrame],
+        sample: Sample<'_>,
+        bridges: &mut Bridges,
         buffer: &mut [u64],
     ) -> Result<Written, Error> {
         let (mut length, mut latest) = (0, Running::Interpreted);
-        let written = self.python_frames(memory, thread, frames, &mut |frame| {
+        let written = self.python_frames(sample, bridges, &mut |frame| {
             let words: &[u64] = match frame.running {
                 Running::Interpreted => &[CODE_TAG, frame.id],
                 running if running == latest => &[JITTED_TAG, frame.id],

@@ -20,6 +20,9 @@ pub struct Stack {
     /// Also write the stacks to this file; without one, or with `-`, print them as JSON instead
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     json: Option<PathBuf>,
+    /// Name Python functions from this vmprof profile [default: one that the process has open]
+    #[arg(long, value_name = "FILE")]
+    vmprof: Option<PathBuf>,
     /// Be the process that does the work
     #[arg(long, hide = true)]
     worker: bool,
@@ -42,7 +45,9 @@ impl Stack {
         let failed = |why: &dyn std::fmt::Display| Error::Harness(format!("the worker failed: {why}"));
         let mut worker = Command::new(env::current_exe().map_err(|error| failed(&error))?);
         worker.args(["stack", "--worker", &self.pid.to_string()]).process_group(0);
-        worker.args(self.json.map(|path| [OsStr::new("--json="), path.as_os_str()].join(OsStr::new(""))));
+        for (option, path) in [("--json=", self.json), ("--vmprof=", self.vmprof)] {
+            worker.args(path.map(|path| [OsStr::new(option), path.as_os_str()].join(OsStr::new(""))));
+        }
         let output = worker.output().map_err(|error| failed(&error))?;
         print(String::from_utf8_lossy(&output.stdout))?;
         eprint!("{}", String::from_utf8_lossy(&output.stderr));
@@ -50,7 +55,7 @@ impl Stack {
     }
 
     fn work(&self) -> Result<(), Error> {
-        let stacks = stacks_of(self.pid)?;
+        let stacks = stacks_of(self.pid, self.vmprof.as_deref())?;
         if let Some(path) = &self.json {
             let json = serde_json::to_string_pretty(&Document { format: 1, stacks: &stacks });
             let json = json.map_err(|error| Error::Harness(error.to_string()))? + "\n";

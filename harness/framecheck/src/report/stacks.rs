@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use crate::{ProcessStacks, SourceFrame, StackFrame};
+use crate::{ProcessStacks, PythonStack, SourceFrame, StackFrame};
 
 /// A line for each native function and for each function of a runtime, thread by thread.
 pub fn stacks(process: &ProcessStacks) -> impl Display {
@@ -11,6 +11,7 @@ pub fn stacks(process: &ProcessStacks) -> impl Display {
             writeln!(f, "{}thread {} {}", if index > 0 { "\n" } else { "" }, thread.id, thread.name)?;
             thread.frames.iter().enumerate().try_for_each(|(number, frame)| write_frame(f, number, frame))?;
             thread.truncated.iter().try_for_each(|why| writeln!(f, "  (truncated: {why})"))?;
+            thread.python.iter().try_for_each(|python| write_python(f, python))?;
         }
         Ok(())
     })
@@ -23,6 +24,21 @@ fn write_frame(f: &mut fmt::Formatter<'_>, number: usize, frame: &StackFrame) ->
     };
     inlined.iter().try_for_each(|method| writeln!(f, "{start}  {}  [inlined]", source(method)))?;
     writeln!(f, "{start}  {}  {}", source(own), frame.module)
+}
+
+fn write_python(f: &mut fmt::Formatter<'_>, python: &PythonStack) -> fmt::Result {
+    if python.frames.is_empty() && !python.may_be_incomplete {
+        return Ok(());
+    }
+    writeln!(
+        f,
+        "  Python{}:",
+        if python.may_be_incomplete { " (inlined functions may be missing)" } else { "" }
+    )?;
+    python.frames.iter().try_for_each(|call| match call.frame {
+        Some(frame) => writeln!(f, "    {}  [jitted, in #{frame}]", source(&call.source)),
+        None => writeln!(f, "    {}  [interpreted]", source(&call.source)),
+    })
 }
 
 fn source(SourceFrame { name, file, line }: &SourceFrame) -> String {

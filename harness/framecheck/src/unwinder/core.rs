@@ -7,7 +7,7 @@ use framecheck_dart::{Dart, Trampolines};
 use framecheck_hotspot::{AttachError, HotSpot};
 use framecheck_llvm::{Kind, Kinds, Llvm};
 use framecheck_native::{Module, Native};
-use framecheck_pypy::{MachineFrame, PyPy};
+use framecheck_pypy::{Bridges, MachineFrame, PyPy};
 use framecheck_recording::{self as recording, Frame, RecordKind, Stop};
 
 use super::{Answer, End, Logical, MOST_FRAMES, Scope, Snapshots, Unwinder, python};
@@ -21,7 +21,7 @@ pub struct Core {
     native: Native,
     llvm: Llvm,
     hotspot: Option<HotSpot>,
-    pypy: Option<PyPy>,
+    pypy: Option<(PyPy, Bridges)>,
     snapshots: Snapshots,
     frames_only: bool,
 }
@@ -41,6 +41,14 @@ impl Core {
     /// Empties the rule cache.
     pub fn forget(&mut self) {
         self.cache.clear();
+    }
+
+    /// Makes the searches that a PyPy needs now, so that no thread is held up by them later.
+    pub(crate) fn find_python(&mut self, stop: &Stop<'_>) {
+        if let Some((pypy, _)) = &mut self.pypy {
+            pypy.find_threads(&Target(stop.memory));
+            pypy.find_codemap(&Target(stop.memory));
+        }
     }
 
     /// The architecture and newest frame of `stop`, in the core's own terms.
@@ -77,8 +85,14 @@ impl Core {
     pub(super) fn unwind_from(&mut self, stop: &Stop<'_>, top: Context) -> Answer {
         let ((arch, _), memory) = (Self::context(stop), Target(stop.memory));
         let (dart, trampolines) = (&self.snapshots.dart, self.snapshots.dart.trampolines());
-        let runtimes =
-            runtimes(dart, &self.llvm, &self.native, self.hotspot.as_ref(), &trampolines, self.pypy.as_ref());
+        let runtimes = runtimes(
+            dart,
+            &self.llvm,
+            &self.native,
+            self.hotspot.as_ref(),
+            &trampolines,
+            self.pypy.as_ref().map(|(pypy, _)| pypy),
+        );
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
         let (mut frames, mut logical) = (Vec::new(), Logical::default());
         let (mut for_pypy, mut is_jitted) = (Vec::new(), false);
@@ -118,8 +132,8 @@ impl Core {
                 );
             }
         };
-        if let Some(pypy) = self.pypy.as_mut().filter(|_| !self.frames_only) {
-            let (path, is_in_doubt) = python::path(pypy, &memory, &for_pypy, is_jitted);
+        if let Some((pypy, bridges)) = self.pypy.as_mut().filter(|_| !self.frames_only) {
+            let (path, is_in_doubt) = python::path(pypy, bridges, &memory, &for_pypy, is_jitted);
             (logical.path, logical.is_path_in_doubt) = (Some(path), is_in_doubt);
         }
         Answer { frames, end, logical: (!self.frames_only).then_some(logical) }
@@ -183,7 +197,7 @@ impl Unwinder for Core {
         if self.hotspot.is_none() {
             self.hotspot = Self::hotspot(stop)?;
         }
-        self.pypy = self.pypy.take().or_else(|| python::attach(process));
+        self.pypy = self.pypy.take().or_else(|| Some((python::attach(process)?, Bridges::new())));
         self.snapshots.attach(stop)
     }
 
@@ -198,8 +212,14 @@ impl Unwinder for Core {
     fn explain(&mut self, stop: &Stop<'_>) -> String {
         let ((arch, top), memory) = (Self::context(stop), Target(stop.memory));
         let (dart, trampolines) = (&self.snapshots.dart, self.snapshots.dart.trampolines());
-        let runtimes =
-            runtimes(dart, &self.llvm, &self.native, self.hotspot.as_ref(), &trampolines, self.pypy.as_ref());
+        let runtimes = runtimes(
+            dart,
+            &self.llvm,
+            &self.native,
+            self.hotspot.as_ref(),
+            &trampolines,
+            self.pypy.as_ref().map(|(pypy, _)| pypy),
+        );
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
         match walk.next_frame().and_then(|frame| frame.map(|frame| frame.rule()).transpose()) {
             Ok(Some((rule, found, abi))) => format!("{} ({found})", rule.display(abi)),

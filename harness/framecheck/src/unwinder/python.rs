@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use framecheck_core::Memory;
-use framecheck_pypy::{MachineFrame, PyPy, Running};
+use framecheck_pypy::{Bridges, MachineFrame, PyPy, Running, Sample};
 use framecheck_recording::Process;
 
 use super::{Called, MOST_FRAMES};
@@ -18,6 +18,7 @@ pub(crate) fn attach(process: &Process) -> Option<PyPy> {
 /// `is_jitted` says that one of those is in PyPy's generated code.
 pub(super) fn path(
     pypy: &mut PyPy,
+    bridges: &mut Bridges,
     memory: &dyn Memory,
     frames: &[MachineFrame],
     is_jitted: bool,
@@ -29,7 +30,7 @@ pub(super) fn path(
     }
     let stack = frames.first().zip(frames.last()).map(|(newest, oldest)| newest.sp..oldest.sp);
     let Some(thread) = stack.and_then(|stack| pypy.thread(memory, &stack)) else { return (path, is_jitted) };
-    let written = pypy.python_frames(memory, thread, frames, &mut |python| {
+    let written = pypy.python_frames(Sample { memory, thread, frames }, bridges, &mut |python| {
         let frame = match python.running {
             Running::Jitted { frame, .. } => Some(frame),
             Running::Interpreted => None,

@@ -132,10 +132,7 @@ fn meets_the_bar(jdk: Jdk, workload: &Workload) {
         command.arg(jdk.tool("java"));
         if !is_native {
             // At each step QEMU visits every page that the program has reserved.
-            command
-                .args(["-Xmx32m", "-XX:MaxMetaspaceSize=32m"])
-                .env("MALLOC_ARENA_MAX", "1")
-                .env("QEMU_LD_PREFIX", jdk.root());
+            command.args(["-Xmx32m", "-XX:MaxMetaspaceSize=32m"]).env("MALLOC_ARENA_MAX", "1");
         }
         command.args(workload.flags).args(["-cp", &classes, workload.class]).args(&argument);
         let ran = Ran::of(&mut command);

@@ -1,6 +1,6 @@
 //! The JDKs that `ci/setup` installs, and the programs in `cases/real/java`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
@@ -45,16 +45,6 @@ impl Jdk {
     /// The path of one of its programs.
     pub fn tool(self, name: &str) -> PathBuf {
         beside(&self.command(), name)
-    }
-
-    /// The folder that stands for `/` under the emulator.
-    pub fn root(self) -> PathBuf {
-        self.tool("java")
-            .ancestors()
-            .find(|folder| folder.ends_with("usr"))
-            .and_then(Path::parent)
-            .unwrap()
-            .into()
     }
 
     /// Adds a trial that needs this JDK.

@@ -9,6 +9,8 @@ mod inline_records;
 mod java;
 mod jdk;
 mod programs;
+mod pypy;
+mod pypy_stack;
 mod stack;
 mod stack_maps;
 mod steppers;
@@ -25,5 +27,7 @@ fn main() {
     stack::add(&mut trials);
     dart::add(&mut trials);
     dart_tables::add(&mut trials);
+    pypy::add(&mut trials);
+    pypy_stack::add(&mut trials);
     trials.run()
 }

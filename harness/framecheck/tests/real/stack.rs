@@ -1,7 +1,7 @@
 //! `framecheck stack`, on processes that the trials start.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
@@ -63,6 +63,21 @@ impl Running {
             serde_json::from_str(&run(["stack", &self.pid(), "--json"]).exits(0).stdout).unwrap();
         assert_eq!([&document["format"], &document["pid"]], [1, self.0.id()]);
         document["threads"].as_array().unwrap().clone()
+    }
+
+    /// Waits until its first thread is reading its standard input.
+    pub fn await_input(&self) {
+        let path = format!("/proc/{}/syscall", self.pid());
+        let read = format!("{} 0x0 ", if Arch::HOST == Arch::X86_64 { 0 } else { 63 });
+        while !fs::read_to_string(&path).unwrap().starts_with(&read) {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    /// Sends it a byte, and returns the line that it answers with.
+    pub fn ask(&mut self) -> String {
+        self.0.stdin.as_mut().unwrap().write_all(b"?").unwrap();
+        (&mut self.1).lines().next().unwrap().unwrap()
     }
 
     fn signal(&self, name: &str) {
@@ -191,7 +206,8 @@ fn agrees_with_jstack(jdk: Jdk) {
     let threads = jvm.threads();
     // jstack prints names as the JVM has them, which is not UTF-8 beyond 16 bits.
     // JDK 11's also converts them to the encoding of its locale.
-let output = Command::new(jdk.tool("jstack")).env("LC_ALL", "C.UTF-8").arg(jvm.pid()).output().unwrap().stdout;
+    let output =
+        Command::new(jdk.tool("jstack")).env("LC_ALL", "C.UTF-8").arg(jvm.pid()).output().unwrap().stdout;
     let expected =
         parse_jstack(&String::from_utf8_lossy(&output).replace("größe", "größe𝒳").replace('\u{fffd}', ""));
     assert_eq!(expected.len(), 10, "{}", output.escape_ascii());

@@ -24,7 +24,7 @@ use nix::unistd::Pid;
 
 use crate::debugger::{Backing, Mapping};
 use crate::error::Doing;
-use crate::host::{arch_of_file, emulator};
+use crate::host::{arch_of_file, emulator, own_root};
 use crate::{Error, procfs};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -42,7 +42,7 @@ impl Emulator {
             .doing("make a private folder")?;
         let socket = std::path::absolute(folder.path().join("gdb")).doing("name the socket")?;
         let mut command = Command::new(emulator(arch)?);
-        let libraries = Path::new("/usr").join(arch.gnu_triple());
+        let libraries = own_root(program).unwrap_or_else(|| Path::new("/usr").join(arch.gnu_triple()));
         if env::var_os("QEMU_LD_PREFIX").is_none() && libraries.is_dir() {
             command.arg("-L").arg(libraries);
         }

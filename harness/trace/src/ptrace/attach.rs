@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -84,6 +85,11 @@ impl Attached {
     /// The id of the process.
     pub fn pid(&self) -> i32 {
         self.pid.as_raw()
+    }
+
+    /// Paths to the regular files that it has open.
+    pub fn open_files(&self) -> Vec<PathBuf> {
+        procfs::live_tasks(self.pid).first().map(|task| procfs::open_files(*task)).unwrap_or_default()
     }
 
     /// Lets `look` see the process while it runs. The stop has no registers.

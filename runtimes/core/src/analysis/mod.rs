@@ -20,7 +20,7 @@ use arrayvec::ArrayVec;
 
 use self::blocks::{Block, Blocks, Role};
 use self::explore::Quest;
-pub use self::queries::{frame_pointer_delta, stack_switch, stores_through};
+pub use self::queries::{Line, frame_pointer_delta, stack_switch, straight_line};
 use self::state::State;
 use self::value::Loads;
 use crate::lift::{Place, TEMPORARY};

@@ -42,28 +42,39 @@ pub fn stack_switch(abi: &'static Abi, memory: &dyn Memory, pc: Pc) -> Option<So
     None
 }
 
-/// The registers through which the code from `start` stores, on its way to `end`. It
-/// takes no branch, and looks at no more than 256 instructions.
-///
-/// Returns `None` if the code does not get to `end` that way.
-pub fn stores_through(abi: &Abi, memory: &dyn Memory, start: Pc, end: Address) -> Option<RegSet> {
+/// What some code does if it takes no branch.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Line {
+    /// The registers through which it stores.
+    pub stores_through: RegSet,
+    /// It calls.
+    pub calls: bool,
+    /// It ends in a return.
+    pub returns: bool,
+    /// It gets to the end that was asked about.
+    pub arrives: bool,
+}
+
+/// Follows the code from `start` towards `end`, for at most 256 instructions.
+pub fn straight_line(abi: &Abi, memory: &dyn Memory, start: Pc, end: Address) -> Line {
     const LONGEST: usize = 256;
-    let (mut at, mut bases) = (Place { address: start.address, mode: start.mode }, RegSet::default());
+    let (mut at, mut line) = (Place { address: start.address, mode: start.mode }, Line::default());
     for _ in 0..LONGEST {
         if at.address >= end {
-            return Some(bases);
+            return Line { arrives: true, ..line };
         }
-        let instruction = lift(abi.arch, memory, at, &(start.address..end)).ok()?;
+        let Ok(instruction) = lift(abi.arch, memory, at, &(start.address..end)) else { break };
         for op in &instruction.ops {
             if let Op::Store { base, .. } | Op::Overwrite { base, .. } = *op {
-                bases = bases.with(base);
+                line.stores_through = line.stores_through.with(base);
             }
         }
+        line.calls |= instruction.flow == Flow::Call;
         at = match instruction.flow {
             Flow::Next | Flow::Call | Flow::Branch { .. } => instruction.next,
-            Flow::Jump(target) if target.address <= end => target,
-            _ => return None,
+            Flow::Jump(target) if (at.address..=end).contains(&target.address) => target,
+            flow => return Line { returns: matches!(flow, Flow::Return(_)), ..line },
         };
     }
-    None
+    line
 }

@@ -173,9 +173,13 @@ impl State {
             // A runtime may have kept a caller's value off the stack.
             self.slots.retain(|(slot, _)| Some(*slot) != address);
             if let Some(Value { symbol: Symbol::Register(base), .. }) = address {
-                self.other_bases = self.other_bases.with(base); }
-// Around a call, a runtime may keep its own stack pointer there too.
-if let Some(slot) = address.zip(value).filter(|_| self.watched.is_some() && value == self.sp()) { let _ = self.slots.try_push(slot); }
+                self.other_bases = self.other_bases.with(base);
+            }
+            // Around a call, it may keep its stack pointer or its return address there.
+            let is_kept = self.watched.is_some() && (value == self.sp() || value == self.watched);
+            if let Some(slot) = address.zip(value).filter(|_| is_kept) {
+                let _ = self.slots.try_push(slot);
+            }
             return;
         };
         if let Some(replaced) = self.return_address_at(address).filter(|old| value != Some(*old)) {
@@ -263,8 +267,13 @@ if let Some(slot) = address.zip(value).filter(|_| self.watched.is_some() && valu
                 let address = sum(base, offset);
                 let value = address.filter(wanted).and_then(|address| self.load(address, loads));
                 // A switch to a stack pointer that is kept elsewhere leaves every frame behind.
-                let is_switch = to == self.abi.sp && self.watched.is_some() && base != to && base != self.abi.fp;
-if is_switch && address.is_none_or(|address| self.way(address).is_some() || self.slot_contents(address).is_none()) {
+                let is_switch =
+                    to == self.abi.sp && self.watched.is_some() && base != to && base != self.abi.fp;
+                if is_switch
+                    && address.is_none_or(|address| {
+                        self.way(address).is_some() || self.slot_contents(address).is_none()
+                    })
+                {
                     self.slots.clear();
                 }
                 self.set(to, value);

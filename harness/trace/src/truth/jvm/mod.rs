@@ -82,10 +82,9 @@ impl Jvm {
             // With a link register, the interpreter passes on an exception from the VM or
             // from a native method by jumping, as if the stub had been called instead.
             (Code::Template(_) | Code::MethodEntry, Code::Stub)
-                if truth.arch.link().is_some()
-                    && truth.stack.callers().next().is_some_and(|caller| here.sp < caller.sp) =>
+                if let Some(frame) = Self::forwarding(truth, stop, from) =>
             {
-                Self::forward(truth, stop)
+                truth.change(truth.stack.with(frame, false))
             }
             (Code::Compiled { .. }, Code::Stub | Code::Rebuilder) if by != Kind::Return => {
                 if let Some((stack, _)) = landed.filter(|(_, sp)| here.sp <= *sp) {
@@ -105,13 +104,13 @@ impl Jvm {
         true
     }
 
-    /// Adds the frame that has jumped to the stub for pending exceptions.
-    fn forward(truth: &mut Truth, stop: &Stop<'_>) {
-        if truth.arch != Arch::Arm {
-            return truth.enter(stop);
-        }
-        let caller = Frame { pc: stop.registers.general[ARM_EXCEPTION_PC], ..stop.frame() };
-        truth.change(truth.stack.with(caller, false));
+    /// The frame in the code `from`, if it has jumped to a stub and is still there. Where its
+    /// caller is older than the trace, that shows by the return address that the stub gets.
+    fn forwarding(truth: &Truth, stop: &Stop<'_>, from: &Piece) -> Option<Frame> {
+        let link = if truth.arch == Arch::Arm { ARM_EXCEPTION_PC } else { truth.arch.link()? };
+        let frame = Frame { pc: truth.arch.strip(stop.registers.general[link]), ..stop.frame() };
+        let caller = truth.stack.callers().next();
+        caller.map_or(from.extent.contains(&frame.pc), |caller| frame.sp < caller.sp).then_some(frame)
     }
 
     /// Whether a signal handler is sending the thread from a poll in the frame `polled`
