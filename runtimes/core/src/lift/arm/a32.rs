@@ -109,8 +109,11 @@ fn data(l: &mut Lifter, word: u32) {
     let constant = bit(word, 25).then(|| bits(word, 7, 0).rotate_right(2 * bits(word, 11, 8)));
     let unshifted = (word & 0x0200_0ff0 == 0).then(|| bits(word, 3, 0));
     match (operation, constant, unshifted) {
-        // A switch. Its first arm stands for all, since they share a frame.
-        (0b0100, None, _) if (to, left) == (PC, PC) => l.out.flow = Flow::Jump(l.relative(0)),
+        // A switch. Its first arm stands for all, since they share a frame. An index that is
+        // not shifted left may never be 0.
+        (0b0100, None, _) if (to, left) == (PC, PC) && bits(word, 6, 5) == 0 => {
+            l.out.flow = Flow::Jump(l.relative(0))
+        }
         (0b0010 | 0b0100, Some(amount), _) => l.add(to, left, amount, operation == 0b0010),
         (0b0010 | 0b0100, _, Some(right)) => l.combine(to, left, right, operation == 0b0010),
         (0b1101, Some(value), _) => l.constant(to, value),
