@@ -113,7 +113,7 @@ pub fn stacks_of(pid: i32, profile: Option<&Path>) -> Result<ProcessStacks, Erro
     let (mut core, mut names) = (Core::default(), Names::default());
     process.while_running(|stop| {
         names.learn(stop);
-        core.attach(stop).map(|()| core.find_python(stop))
+        core.attach(stop).map(|()| core.prepare(stop))
     })??;
     let is_pypy = names.runtime().is_some_and(|(runtime, _)| runtime == "pypy");
     let open = || process.open_files().iter().find_map(|path| read_profile(path).ok());

@@ -5,6 +5,33 @@ use crate::{Address, Layout, Pc, Reg, Rule};
 
 /// How control enters and leaves code that a runtime wrote by its own rules: an
 /// interpreter, a stub, an adapter, or a compiler's output between safepoints.
+#[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a walk cannot allocate")]
+pub enum Convention {
+    /// The frame is known at some ways in or out.
+    Stated(Stated),
+    /// Not even the way in is known.
+    Bounded(Bounded),
+    /// The code is one of many pieces that jump to each other and share a frame, as a tracing
+    /// compiler's do. A call comes back, unless it runs straight to its caller's return.
+    Chained {
+        /// A far jump's target is put in this register, as a constant.
+        scratch: Reg,
+    },
+}
+
+impl Convention {
+    /// The register through which a jump carries an exception, and the frame at that jump.
+    pub(crate) fn throw(&self) -> Option<(Reg, &Layout)> {
+        match self {
+            Self::Stated(stated) => stated.throw.as_ref().map(|(reg, frame)| (*reg, frame)),
+            Self::Bounded(bounded) => Some((bounded.throw?, &bounded.frame)),
+            Self::Chained { .. } => None,
+        }
+    }
+}
+
+/// Code whose frame is known at some ways in or out.
 ///
 /// By giving one, a runtime also vouches that
 /// - each call either has a published rule, comes back, or is followed by a trap;
@@ -13,7 +40,7 @@ use crate::{Address, Layout, Pc, Reg, Rule};
 /// The rule for a pc is derived from the `arrivals`, else by running ahead, else
 /// from the code's entries. If all fail, it is the `usual` one.
 #[derive(Clone, Debug, Default)]
-pub struct Convention {
+pub struct Stated {
     /// Where the frame is known without any analysis.
     pub arrivals: Option<Arrivals>,
     /// The frame at an indirect jump. With `None`, such a jump shows nothing.
@@ -25,13 +52,6 @@ pub struct Convention {
     /// The frame wherever the code itself gives no rule. Without `arrivals`, a layout is
     /// taken only where nothing close ahead changes the frame.
     pub usual: Option<Rule>,
-    /// Set if not even the way into the code is known. Only `throw` then counts too.
-    pub bounded: Option<Bounded>,
-    /// Set if the code is one of many pieces that jump to each other and share a frame, as
-    /// a tracing compiler's do. A far jump's target is put in this register, as a constant.
-    /// Nothing else counts then, and a call need not come back if it runs straight to the
-    /// return of its caller.
-    pub chained: Option<Reg>,
 }
 
 /// Code of which only the bounds are known. It holds no data, and each part of it is
@@ -46,6 +66,8 @@ pub struct Bounded {
     /// A return address at which this code has the frame that its own later parts are
     /// entered with, in case that is larger than `frame`.
     pub body: Option<Pc>,
+    /// A throw lands by a jump to this register, if not by a return.
+    pub throw: Option<Reg>,
 }
 
 /// The places at which control comes into some code.

@@ -38,7 +38,7 @@ pub use address::{Address, Mode, Pc, PcKind};
 pub use analysis::{Line, Workspace, frame_pointer_delta, stack_switch, straight_line};
 pub use arch::{Abi, Arch};
 pub use cache::Cache;
-pub use convention::{Arrivals, Bounded, Convention};
+pub use convention::{Arrivals, Bounded, Convention, Stated};
 pub use discover::discover_entries;
 pub use error::Error;
 pub use memory::{Memory, Region};

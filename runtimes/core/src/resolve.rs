@@ -2,7 +2,7 @@
 
 use crate::analysis::Analysis;
 use crate::runtime::Owned;
-use crate::{Context, Convention, Error, Found, Layout, Memory, Pc, PcKind, Rule};
+use crate::{Context, Convention, Error, Found, Layout, Memory, Pc, PcKind, Rule, Stated};
 
 /// Published rules go wrong in prologues and epilogues, which are close to a
 /// call or a return. So a check of one need not run far.
@@ -46,18 +46,24 @@ pub(crate) fn resolve(
 fn by_convention(
     analysis: &mut Analysis<'_>,
     frame: &Context,
-    mut convention: Convention,
+    convention: Convention,
 ) -> Option<(Rule, Found)> {
-    let (arrivals, mut usual) = (convention.arrivals.take(), convention.usual.take());
-    let (pc, bounded, chained) = (frame.pc, convention.bounded.clone(), convention.chained);
-    analysis.convention = Some(convention);
-    if let Some(scratch) = chained {
-        let layout = analysis.follow_chain(pc, scratch, frame.registers.get(scratch).ok())?;
-        return Some((Rule::Layout(layout), Found::RunAhead));
-    }
-    if let Some(bounded) = bounded {
-        return analysis.follow_bounded(pc, &bounded).map(|(layout, found)| (Rule::Layout(layout), found));
-    }
+    analysis.convention = Some(convention.clone());
+    let (layout, found) = match convention {
+        Convention::Stated(stated) => return as_stated(analysis, frame.pc, stated),
+        Convention::Bounded(bounded) => analysis.follow_bounded(frame.pc, &bounded)?,
+        Convention::Chained { scratch } => {
+            (analysis.follow_chain(frame.pc, scratch, frame.registers.get(scratch).ok())?, Found::RunAhead)
+        }
+    };
+    Some((Rule::Layout(layout), found))
+}
+
+fn as_stated(
+    analysis: &mut Analysis<'_>,
+    pc: Pc,
+    Stated { arrivals, mut usual, .. }: Stated,
+) -> Option<(Rule, Found)> {
     if let Some(usual) = usual.take_if(|usual| arrivals.is_none() && matches!(usual, Rule::Layout(_))) {
         // Far from any change to the frame, there is no need to run to the end of a long function.
         // Near one, the usual frame may be wrong.

@@ -29,8 +29,8 @@ impl Dart {
     }
 
     /// The runtime for the code that the VM copies out of these snapshots.
-    pub fn trampolines(&self) -> Trampolines<'_> {
-        Trampolines(self)
+    pub fn trampolines(&self) -> Trampolines {
+        Trampolines(self.clone())
     }
 }
 

@@ -33,12 +33,11 @@ pub(crate) fn frame(abi: &Abi) -> Layout {
 }
 
 pub(crate) fn convention(abi: &Abi, entry: &Entry) -> Convention {
-    let bounded = Bounded {
+    Convention::Bounded(Bounded {
         called_until: Address(entry.code.start.0.saturating_add(MONOMORPHIC_ENTRY)),
         frame: frame(abi),
         // A callback from C stacks three frame records before its body runs.
         body: entry.first_safepoint.map(Pc::returned),
-    };
-    let throw = (abi.arch == Arch::X86_64).then(|| (RDI, frame(abi)));
-    Convention { bounded: Some(bounded), throw, ..Convention::default() }
+        throw: (abi.arch == Arch::X86_64).then_some(RDI),
+    })
 }

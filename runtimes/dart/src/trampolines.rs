@@ -17,10 +17,10 @@ const SAMPLE: usize = 32;
 /// The copies of a stub that the VM makes for callbacks from C.
 ///
 /// It compares bytes to find them, so it should be the last runtime that a walk asks.
-#[derive(Clone, Copy)]
-pub struct Trampolines<'a>(pub(crate) &'a Dart);
+#[derive(Clone)]
+pub struct Trampolines(pub(crate) Dart);
 
-impl Trampolines<'_> {
+impl Trampolines {
     /// The copy that holds the byte at `address`, and its convention. C calls it.
     fn copy_at(&self, memory: &dyn Memory, address: Address) -> Option<(Entry, &'static Abi)> {
         self.0.snapshots.iter().find_map(|snapshot| {
@@ -46,7 +46,7 @@ fn copy_of(stub: &Entry, memory: &dyn Memory, address: Address) -> Option<Entry>
     Some(Entry { code: Address(start)..Address(start + length), first_safepoint: None })
 }
 
-impl Runtime for Trampolines<'_> {
+impl Runtime for Trampolines {
     fn code_at(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Code>, Error> {
         Ok(self.copy_at(memory, pc.inside()).map(|(copy, abi)| code(abi, &copy)))
     }

@@ -138,7 +138,8 @@ impl Runtime for HotSpot {
     }
 
     fn convention(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Convention>, Error> {
-        self.convention_in(memory, &self.blob_of(memory, pc)?, pc).map(Some)
+        self.convention_in(memory, &self.blob_of(memory, pc)?, pc)
+            .map(|stated| Some(Convention::Stated(stated)))
     }
 
     fn resume(&self, memory: &dyn Memory, frame: &Context) -> Result<Option<Context>, Error> {

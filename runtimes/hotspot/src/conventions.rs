@@ -1,9 +1,7 @@
 //! How each kind of blob is entered and left. The core's analysis does the rest, so
 //! no instruction is matched here and no stub is known by name.
 
-use framecheck_core::{
-    Abi, Address, Arch, Arrivals, Base, Convention, Error, Layout, Memory, Pc, Rule, Source,
-};
+use framecheck_core::{Abi, Address, Arch, Arrivals, Base, Error, Layout, Memory, Pc, Rule, Source, Stated};
 
 use crate::port::{RETURN_ADDRESS_SLOT, SENDER_SP_SLOT};
 use crate::{Blob, BlobKind, HotSpot};
@@ -82,69 +80,61 @@ impl HotSpot {
         Ok(self.on_behalf(Source::Memory(Base::Register(self.port.thread), offset)))
     }
 
-    pub(crate) fn convention_in(
-        &self,
-        memory: &dyn Memory,
-        blob: &Blob,
-        pc: Pc,
-    ) -> Result<Convention, Error> {
+    pub(crate) fn convention_in(&self, memory: &dyn Memory, blob: &Blob, pc: Pc) -> Result<Stated, Error> {
         let (port, start) = (&self.port, blob.code.start);
         let called = self.abi(blob.kind).entry_layout();
         let thrown = self.on_behalf(Source::Value(Base::Register(port.exception_pc), 0));
         let (none, tail_calls) =
-            (Convention::default(), Convention { exit: Some(called.clone()), ..Convention::default() });
+            (Stated::default(), Stated { exit: Some(called.clone()), ..Stated::default() });
         Ok(match blob.kind {
             BlobKind::Nmethod => return self.nmethod_convention(memory, blob, pc),
             BlobKind::Interpreter => {
                 let (codelet, frame) = (self.codelet_at(memory, pc.inside())?, self.interpreter_frame());
                 // On ARM it jumps away with its frame in place to forward an exception.
-                let none = Convention { jumps_show_nothing: true, ..none };
+                let none = Stated { jumps_show_nothing: true, ..none };
                 if codelet.is_method_entry {
-                    Convention {
-                        arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()),
-                        ..none
-                    }
+                    Stated { arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()), ..none }
                 } else {
                     let usual = Some(Rule::Layout(frame.clone()));
-                    Convention { arrivals: arrivals(codelet.code.start, true, frame), usual, ..none }
+                    Stated { arrivals: arrivals(codelet.code.start, true, frame), usual, ..none }
                 }
             }
             BlobKind::MethodHandleAdapters => {
-                Convention { arrivals: arrivals(start, true, self.interpreter_entry()), ..none }
+                Stated { arrivals: arrivals(start, true, self.interpreter_entry()), ..none }
             }
             BlobKind::Adapters | BlobKind::NativeWrapper => {
-                Convention { arrivals: arrivals(start, true, called), ..tail_calls }
+                Stated { arrivals: arrivals(start, true, called), ..tail_calls }
             }
             // One of C1's stubs is jumped to by others, and takes over their frame.
             BlobKind::Stub => {
                 let otherwise = (blob.frame_size > 0).then(|| self.compiled_frame(blob));
-                Convention {
+                Stated {
                     arrivals: arrivals(start, false, called).map(|called| Arrivals { otherwise, ..called }),
                     ..none
                 }
             }
             // arm's division stub is called, but on a zero it leaves as if it passed an exception on.
             // Only its other ways out tell the two apart. Words of data do no harm among A32 code.
-            BlobKind::Stubs => Convention {
+            BlobKind::Stubs => Stated {
                 arrivals: arrivals(start, true, thrown.clone()).filter(|_| port.java.arch == Arch::Arm),
                 throw: port.handler.map(|handler| (handler, thrown)),
                 ..tail_calls
             },
             // These drop their return address, and only their ends show the thawed frames.
             BlobKind::Continuations => {
-                Convention { exit: Some(thrown), jumps_show_nothing: true, usual: Some(Rule::Resume), ..none }
+                Stated { exit: Some(thrown), jumps_show_nothing: true, usual: Some(Rule::Resume), ..none }
             }
             BlobKind::Exception => {
-                Convention { arrivals: arrivals(start, false, thrown.clone()), exit: Some(thrown), ..none }
+                Stated { arrivals: arrivals(start, false, thrown.clone()), exit: Some(thrown), ..none }
             }
             // The blob for polls at a return is called, and is told apart by how it returns.
             BlobKind::Safepoint => {
                 let polled = self.on_behalf_in_thread(self.threads.saved_exception_pc, pc)?;
-                Convention { arrivals: arrivals(start, false, polled), ..none }
+                Stated { arrivals: arrivals(start, false, polled), ..none }
             }
             // No register leads to the caller while the frames are being rebuilt.
             BlobKind::UncommonTrap => {
-                Convention { arrivals: arrivals(start, false, called), usual: Some(Rule::Expression), ..none }
+                Stated { arrivals: arrivals(start, false, called), usual: Some(Rule::Expression), ..none }
             }
             BlobKind::Deoptimization => {
                 let in_thread = self.on_behalf_in_thread(self.threads.exception_pc, pc)?;
@@ -154,24 +144,21 @@ impl HotSpot {
                 let nearest =
                     entries.filter(|(entry, _)| *entry <= pc.inside()).max_by_key(|(entry, _)| *entry);
                 let arrivals = nearest.and_then(|(entry, frame)| arrivals(entry, false, frame));
-                Convention { arrivals, usual: Some(Rule::Expression), ..none }
+                Stated { arrivals, usual: Some(Rule::Expression), ..none }
             }
         })
     }
 
-    fn nmethod_convention(&self, memory: &dyn Memory, blob: &Blob, pc: Pc) -> Result<Convention, Error> {
+    fn nmethod_convention(&self, memory: &dyn Memory, blob: &Blob, pc: Pc) -> Result<Stated, Error> {
         let (nmethod, frame, none) =
-            (self.nmethod(memory, blob)?, self.compiled_frame(blob), Convention::default());
+            (self.nmethod(memory, blob)?, self.compiled_frame(blob), Stated::default());
         Ok(if nmethod.call_stubs.contains(&pc.inside()) {
-            Convention { usual: Some(Rule::Layout(self.port.java.entry_layout())), ..none }
+            Stated { usual: Some(Rule::Layout(self.port.java.entry_layout())), ..none }
         } else if pc.inside() >= nmethod.call_stubs.end {
-            Convention { arrivals: arrivals(nmethod.call_stubs.end, true, frame), ..none }
+            Stated { arrivals: arrivals(nmethod.call_stubs.end, true, frame), ..none }
         } else {
             // For a loop without end, once the entry has been overwritten with a jump.
-            Convention {
-                usual: (pc.inside() >= nmethod.frame_complete).then_some(Rule::Layout(frame)),
-                ..none
-            }
+            Stated { usual: (pc.inside() >= nmethod.frame_complete).then_some(Rule::Layout(frame)), ..none }
         })
     }
 }

@@ -1,14 +1,13 @@
 //! PyPy's generated code as a runtime.
 
 use alloc::string::String;
-use core::ops::{ControlFlow, Range};
+use core::ops::Range;
 
-use framecheck_core::{Address, Code, Convention, Error, Frame, Memory, Pc, Precision, Rule, Runtime, Scope};
+use framecheck_core::{Address, Code, Convention, Error, Memory, Pc, Rule, Runtime};
 use framecheck_native::{AttachError, arch_of};
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
 
 use crate::codemap::Codemap;
-use crate::lineage::Lineage;
 use crate::port::Port;
 use crate::threads::Threads;
 use crate::{Block, Thread};
@@ -23,7 +22,8 @@ const PAGE: u64 = 4096;
 /// One process's PyPy.
 ///
 /// It reads the codemap at each question, so it stays right as code is compiled and freed.
-/// A [`Scope`]'s function is the id of a code object. The codemap has no positions.
+/// It has no [`Runtime::scopes`]: one frame alone does not show which of its functions an older
+/// one lists too. Use [`PyPy::python_stack`].
 #[derive(Clone, Debug)]
 pub struct PyPy {
     pub(crate) port: Port,
@@ -132,32 +132,6 @@ impl Runtime for PyPy {
     }
 
     fn convention(&self, _memory: &dyn Memory, _pc: Pc) -> Result<Option<Convention>, Error> {
-        Ok(Some(Convention { chained: Some(self.port.scratch), ..Convention::default() }))
-    }
-
-    /// A function that was entered elsewhere first is listed again, and each call searches the
-    /// whole codemap. [`PyPy::python_stack`] does neither.
-    ///
-    /// Out-of-line code has the root's record alone, so an answer with no other is not exact.
-    fn scopes(
-        &self,
-        memory: &dyn Memory,
-        frame: &Frame,
-        visit: &mut dyn FnMut(Scope),
-    ) -> Result<Precision, Error> {
-        let (address, mut precision) = (frame.context.pc.inside(), Precision::Absent);
-        let Some((codemap, block)) = self.codemap.zip(self.block_at(memory, address)?) else {
-            return Ok(precision);
-        };
-        let lineage = Lineage::of(codemap, memory, &block)?;
-        let _ = lineage.functions(memory, &block, address, &mut |record| {
-            visit(Scope { function: record.id, position: None });
-            if precision == Precision::Absent {
-                precision =
-                    if record.is_root || lineage.is_in_doubt { Precision::Nearest } else { Precision::Exact };
-            }
-            ControlFlow::Continue(())
-        })?;
-        Ok(precision)
+        Ok(Some(Convention::Chained { scratch: self.port.scratch }))
     }
 }

@@ -3,20 +3,18 @@
 mod arm_heuristic;
 mod core;
 mod frame_pointer;
-pub(crate) mod python;
-mod snapshots;
 
 use framecheck_recording::{Frame, Stop};
 
 use self::arm_heuristic::ArmHeuristic;
 pub use self::core::{Core, Target};
 use self::frame_pointer::FramePointer;
-pub(crate) use self::snapshots::Snapshots;
+
 use crate::Error;
 
 /// No answer needs more frames than this. An unwinder that finds more is in a
 /// cycle.
-const MOST_FRAMES: usize = 1 << 20;
+pub(crate) const MOST_FRAMES: usize = 1 << 20;
 
 /// Something that turns a stop into a stack.
 pub trait Unwinder {

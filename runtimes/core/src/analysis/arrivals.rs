@@ -8,7 +8,7 @@ use super::layouts::evaluate;
 use super::state::State;
 use super::value::{Loads, Value};
 use crate::lift::{Flow, Place, TEMPORARY};
-use crate::{Arrivals, Base, Layout, Pc, RegSet, Source};
+use crate::{Arrivals, Base, Convention, Layout, Pc, RegSet, Source};
 
 impl Analysis<'_> {
     /// The layout at `pc`, from the first of `arrivals` that leads there.
@@ -64,7 +64,7 @@ impl Analysis<'_> {
         // where, and the second gives it a new name there.
         self.renamed.clear();
         let mut layout = None;
-        let has_unseen_paths = self.convention.as_ref().is_some_and(|it| it.bounded.is_some());
+        let has_unseen_paths = matches!(self.convention, Some(Convention::Bounded(_)));
         for _ in 0..2 {
             self.reset();
             let mut state = State::initial(self.home.abi);

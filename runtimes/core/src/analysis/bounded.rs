@@ -98,7 +98,7 @@ impl Analysis<'_> {
         let is_own_stack = sp == abi.sp || sp == abi.arch.abi().sp;
         let target = match end.role {
             Role::Return => state.get(TEMPORARY),
-            Role::Throw => state.get(self.convention.as_ref()?.throw.as_ref()?.0),
+            Role::Throw => state.get(self.convention.as_ref()?.throw()?.0),
             _ => return None,
         };
         let is_loaded = target.is_some_and(|target| matches!(target.symbol, Symbol::Loaded(_)));

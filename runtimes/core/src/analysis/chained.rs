@@ -9,7 +9,7 @@ use super::explore::Quest;
 use super::state::State;
 use super::value::{Loads, Symbol, Value};
 use crate::lift::{Flow, Instruction, Op, Place, TEMPORARY};
-use crate::{Layout, Pc, PcKind, Reg, Source};
+use crate::{Convention, Layout, Pc, PcKind, Reg, Source};
 
 /// A subroutine may also leave by dropping its return address and finishing its caller's
 /// frame. Its own return is then within this many instructions of the other.
@@ -114,7 +114,7 @@ impl Analysis<'_> {
 
     /// Notes if the address of a far jump in `reg` was begun before the first instruction.
     pub(super) fn note_use(&mut self, reg: Reg, state: &State) {
-        let is_scratch = self.convention.as_ref().is_some_and(|it| it.chained == Some(reg));
+        let is_scratch = matches!(self.convention, Some(Convention::Chained { scratch }) if scratch == reg);
         self.depends_on_sample |=
             is_scratch && state.get(reg).is_some_and(|it| it.symbol == Symbol::Register(reg));
     }

@@ -5,7 +5,7 @@ use super::state::State;
 use super::value::Value;
 use super::{Analysis, published_at};
 use crate::lift::{Flow, Instruction, Op, Place, TEMPORARY, lift};
-use crate::{Address, Code, Pc, PcKind};
+use crate::{Address, Code, Convention, Pc, PcKind};
 
 /// What an exploration looks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -229,8 +229,7 @@ impl Analysis<'_> {
                 self.workspace.blocks.arrive(at, Role::Return, state)?;
             }
             Flow::JumpIndirect(_) | Flow::JumpThrough(_) if let Some(convention) = &self.convention => {
-                let throws =
-                    convention.throw.as_ref().is_some_and(|(reg, _)| flow == Flow::JumpIndirect(Some(*reg)));
+                let throws = convention.throw().is_some_and(|(reg, _)| flow == Flow::JumpIndirect(Some(reg)));
                 self.workspace.blocks.arrive(at, if throws { Role::Throw } else { Role::Exit }, state)?
             }
             Flow::JumpThrough(slot) => {
@@ -269,7 +268,9 @@ impl Analysis<'_> {
         let role = match quest {
             _ if self.home.extent.contains(&target.address) => Role::Join,
             Quest::Reach(_) => return Ok(()),
-            _ if self.convention.as_ref().is_some_and(|it| it.jumps_show_nothing) => return Ok(()),
+            _ if matches!(&self.convention, Some(Convention::Stated(it)) if it.jumps_show_nothing) => {
+                return Ok(());
+            }
             _ if self.convention.is_some() => Role::TailCall,
             // Any other outward jump goes to a cold part or a shared tail,
             // which runs in this frame.

@@ -202,10 +202,10 @@ fn layout_through(
     let there = match end.role {
         Role::Return => Layout::new(abi, own(abi.sp), own(TEMPORARY)),
         Role::TailCall => abi.entry_layout(),
-        Role::Exit => convention?.exit.clone()?,
-        Role::Throw => convention?.throw.clone()?.1,
+        Role::Exit if let Convention::Stated(stated) = convention? => stated.exit.clone()?,
+        Role::Throw => convention?.throw()?.1.clone(),
         Role::CallSite => published_at(target, end.place)?,
-        Role::Join | Role::Goal => return None,
+        Role::Exit | Role::Join | Role::Goal => return None,
     };
     layouts::before(&end.state, &there, loads)
 }

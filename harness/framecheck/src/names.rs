@@ -1,9 +1,6 @@
 //! Names addresses, for reports. No verdict depends on a name.
 
-mod dart;
-mod generated;
-mod python;
-
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,7 +10,8 @@ use framecheck_native::Symbols;
 use framecheck_recording::{Module, Stop};
 use object::{Object, ObjectSegment};
 
-use self::generated::Generated;
+use crate::adapters::{self, Adapter, Piece};
+use crate::unwinder::Target;
 
 /// `text` with its control characters escaped, so that a terminal shows them.
 pub fn printable(text: &str) -> String {
@@ -32,16 +30,24 @@ struct Known {
 }
 
 /// The symbols of every module that has been loaded so far.
-#[derive(Default)]
 pub(crate) struct Names {
     /// The latest last.
     known: Vec<Known>,
-    generated: Generated,
+    adapters: Vec<Box<dyn Adapter>>,
+    /// By their starts.
+    pieces: BTreeMap<u64, Piece>,
+}
+
+impl Default for Names {
+    fn default() -> Self {
+        Self { known: Vec::new(), adapters: adapters::of_runtimes(), pieces: BTreeMap::new() }
+    }
 }
 
 impl Names {
     pub fn learn(&mut self, stop: &Stop<'_>) {
-        self.generated.attach(stop);
+        // A runtime that cannot be read just goes without names.
+        self.adapters.iter_mut().for_each(|adapter| _ = adapter.attach(stop));
         for module in &stop.process.modules {
             if self.known.iter().any(|known| Arc::ptr_eq(&known.module.file, &module.file)) {
                 continue;
@@ -61,33 +67,45 @@ impl Names {
         }
     }
 
-    /// Learns the name of the code at `pc`, if a runtime has generated it.
+    /// Learns the name of the code at `pc`, if a runtime has generated it. That has to be done
+    /// while the process lives.
     pub fn note(&mut self, stop: &Stop<'_>, pc: u64) {
-        self.generated.note(stop, pc);
-        self.note_copy(stop, pc);
+        self.name_piece(stop, pc, self.piece(pc).is_none());
     }
 
     /// As [`Names::note`], though other code may have been there before.
     pub fn renew(&mut self, stop: &Stop<'_>, pc: u64) {
-        self.generated.renew(stop, pc);
-        self.note_copy(stop, pc);
+        self.name_piece(stop, pc, true);
     }
 
-    fn note_copy(&mut self, stop: &Stop<'_>, pc: u64) {
-        if self.find(pc).is_none() {
-            self.generated.note_copy(stop, pc);
+    /// An adapter with a fallback is quick to ask, but would claim a file's code.
+    fn name_piece(&mut self, stop: &Stop<'_>, pc: u64, is_new: bool) {
+        let is_in_file = self.find(pc).is_some();
+        let mut asked =
+            self.adapters.iter_mut().filter(|it| if it.fallback().is_some() { !is_in_file } else { is_new });
+        if let Some(piece) = asked.find_map(|adapter| adapter.piece_at(&Target(stop.memory), Address(pc))) {
+            let Range { start, end } = piece.range;
+            self.pieces.extract_if(start..end.max(start), |_, _| true).for_each(drop);
+            self.pieces.insert(start, piece);
         }
+    }
+
+    fn piece(&self, address: u64) -> Option<&Piece> {
+        let (_, piece) = self.pieces.range(..=address).next_back()?;
+        piece.range.contains(&address).then_some(piece)
     }
 
     /// The name and source file of the function that a runtime's metadata calls `function`
     /// at `address`.
     pub fn method(&self, stop: &Stop<'_>, address: u64, function: u64) -> Option<(String, Option<String>)> {
-        self.generated.method(stop, address, function)
+        self.adapters
+            .iter()
+            .find_map(|adapter| adapter.function(&Target(stop.memory), Address(address), function))
     }
 
     /// The runtime that generates code in the process, and its version.
     pub fn runtime(&self) -> Option<(&'static str, String)> {
-        self.generated.runtime()
+        self.adapters.iter().find_map(|adapter| adapter.release())
     }
 
     fn find(&self, address: u64) -> Option<&Known> {
@@ -95,14 +113,14 @@ impl Names {
     }
 
     pub fn module(&self, address: u64) -> &str {
-        let kind = self.generated.at(address).map(|(_, piece)| &piece.kind);
+        let kind = self.piece(address).map(|piece| &piece.kind);
         kind.or(self.find(address).map(|known| &known.name)).map_or("[no file]", |name| name)
     }
 
     /// The name and start of the function that holds `address`.
     pub fn function(&self, address: u64) -> Option<(String, u64)> {
-        if let Some((start, piece)) = self.generated.at(address) {
-            return Some((piece.name.clone(), start));
+        if let Some(piece) = self.piece(address) {
+            return Some((piece.name.clone(), piece.range.start));
         }
         let symbol = self.find(address)?.symbols.at(Address(address))?;
         // Parameters would make a C++ name too long for a report.
