@@ -2,7 +2,7 @@
 
 use crate::analysis::Analysis;
 use crate::runtime::Owned;
-use crate::{Context, Convention, Error, Found, Layout, Memory, Pc, PcKind, Rule, Stated};
+use crate::{Context, Convention, Error, Found, Layout, Memory, Pc, PcKind, Rule, Source, Stated};
 
 /// Published rules go wrong in prologues and epilogues, which are close to a
 /// call or a return. So a check of one need not run far.
@@ -39,6 +39,7 @@ pub(crate) fn resolve(
     derived
         .map(|(layout, found)| (Rule::Layout(layout), found))
         .or(published.map(|rule| (rule, Found::Published)))
+        .or_else(|| Some((Rule::Layout(analysis.follow_caller(pc)?), Found::FromEntry)))
         .or_else(|| Some((Rule::Layout(analysis.guess(pc)?), Found::Guessed)))
         .ok_or(Error::NoLandmark(pc.address))
 }
@@ -109,6 +110,11 @@ fn at_interruption(
         Some(Rule::Layout(other)) => layout.fill_gaps(abi, other),
         // An expression cannot fill gaps, but it has none.
         Some(_) if layout.gaps(abi).0 != 0 => return None,
+        None if layout.get(abi.fp) == Source::Unknown
+            && let Some(other) = analysis.follow_caller(pc) =>
+        {
+            layout.fill_gaps(abi, &other)
+        }
         _ => {}
     }
     Some((layout, found))

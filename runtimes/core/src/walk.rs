@@ -2,7 +2,9 @@
 
 use crate::cache::Resolved;
 use crate::runtime::Target;
-use crate::{Abi, Address, Arch, Cache, Context, Error, Found, Memory, PcKind, Rule, Runtime};
+use crate::{
+    Abi, Address, Arch, Cache, Context, Error, Found, Layout, Memory, PcKind, Rule, Runtime, Source,
+};
 
 /// Signal handlers and stack switches may move the stack pointer any way. A
 /// cycle needs such a step in every round, so limiting them bounds the walk.
@@ -92,7 +94,11 @@ impl<'a> Walk<'a> {
             return Err(Error::NoLandmark(callee.context.pc.address));
         }
         if caller.sp <= callee.sp {
-            let has_called = callee.context.pc.kind == PcKind::Returned && next.rule != Rule::Resume;
+            let is_loaded = matches!(
+                next.rule,
+                Rule::Resume | Rule::Layout(Layout { caller_sp: Source::Memory(..), .. })
+            );
+            let has_called = callee.context.pc.kind == PcKind::Returned && !is_loaded;
             if has_called || self.steps_down == MOST_STEPS_DOWN {
                 return Err(Error::NoProgress(callee.sp));
             }

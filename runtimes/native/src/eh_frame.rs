@@ -69,11 +69,17 @@ impl EhFrame {
             let start = Address(fde.initial_address().wrapping_add(self.bias));
             let first = self.with_row(&fde, start, |row| Ok(self.rule_of(&fde, row)));
             let false_base = self.abi.link.and_then(|link| self.false_base(&fde, link));
+            // libffi's call on aarch64 counts from an argument, which lies above its caller's stack pointer.
+            let is_argument =
+                |reg| self.abi.link.is_some() && !self.abi.preserved.with(self.abi.sp).contains(reg);
+            let from_argument = matches!(&first, Ok(Rule::Layout(Layout { caller_sp: Source::Value(Base::Register(reg), _), .. })) if is_argument(*reg));
             found.push(Coverage {
                 extent: start..Address(start.0.saturating_add(fde.len())),
-                fde: false_base.is_none().then(|| fde.offset()),
-                starts_at_entry: first.is_ok_and(|rule| rule == at_entry)
-                    && false_base != Some(dwarf(self.abi.sp)),
+                fde: (false_base.is_none() && !from_argument).then(|| fde.offset()),
+                starts_at_entry: match false_base {
+                    Some(base) => first == Ok(at_entry.clone()) && base != dwarf(self.abi.sp),
+                    None => from_argument || first == Ok(at_entry.clone()),
+                },
             });
         }
         Ok(found)

@@ -204,12 +204,11 @@ fn agrees_with_jstack(jdk: Jdk) {
         "Parked",
     ]));
     let threads = jvm.threads();
-    // jstack prints names as the JVM has them, which is not UTF-8 beyond 16 bits.
-    // JDK 11's also converts them to the encoding of its locale.
-    let output =
-        Command::new(jdk.tool("jstack")).env("LC_ALL", "C.UTF-8").arg(jvm.pid()).output().unwrap().stdout;
-    let expected =
-        parse_jstack(&String::from_utf8_lossy(&output).replace("größe", "größe𝒳").replace('\u{fffd}', ""));
+    let output = Command::new(jdk.tool("jstack")).arg(jvm.pid()).output().unwrap().stdout;
+    // jstack garbles a character beyond 16 bits, and JDK 11's any that spans two of its reads.
+    let in_ascii = |text: &str| text.replace(|c: char| !c.is_ascii(), "");
+    let expected = parse_jstack(&in_ascii(&String::from_utf8_lossy(&output)));
+    assert!(threads.iter().any(|thread| thread.to_string().contains("Parked.größe𝒳")));
     assert_eq!(expected.len(), 10, "{}", output.escape_ascii());
     let mut inlined = 0;
     for (id, expected) in expected {
@@ -224,7 +223,7 @@ fn agrees_with_jstack(jdk: Jdk) {
                 .map(|(file, line)| format!("{file}:{line}"));
             format!(
                 "{} {}",
-                without_hidden_class(method["name"].as_str().unwrap()),
+                without_hidden_class(&in_ascii(method["name"].as_str().unwrap())),
                 place.unwrap_or_default()
             )
         });

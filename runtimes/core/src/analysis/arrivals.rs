@@ -18,6 +18,13 @@ impl Analysis<'_> {
         self.follow_frame(start, &frame, pc)
     }
 
+    /// The layout at `pc` in a function that keeps its caller's values off its own frame.
+    pub fn follow_caller(&mut self, pc: Pc) -> Option<Layout> {
+        let (abi, entry) = (self.home.abi, self.home.entries[0]?);
+        self.follow_frame(entry, &abi.entry_layout(), pc)
+            .filter(|layout| layout.get(abi.fp) != Source::Unknown)
+    }
+
     /// The earliest arrival sees most: it alone knows of a frame that is removed
     /// before a later one.
     pub(super) fn first_to_reach(&mut self, pc: Pc, first: Pc) -> Option<Pc> {

@@ -121,10 +121,10 @@ impl Analysis<'_> {
         self.footprint.insert(at.address.0..instruction.next.address.0);
         for op in &mut instruction.ops {
             if let Op::Literal { to, address } = *op
-                && let Ok(value) = self.target.memory.unsigned(address, 4)
+                && let Ok(value) = self.target.memory.word(self.home.abi.arch, address)
             {
-                *op = Op::Constant { to, value: (value as i32).into() };
-                self.footprint.insert(address.0..address.0 + 4);
+                *op = Op::Constant { to, value: value.cast_signed() };
+                self.footprint.insert(address.0..address.0.saturating_add(self.home.abi.word.into()));
                 if !self.literals.contains(&address) {
                     let _ = self.literals.try_push(address);
                 }

@@ -175,8 +175,9 @@ impl State {
             if let Some(Value { symbol: Symbol::Register(base), .. }) = address {
                 self.other_bases = self.other_bases.with(base);
             }
-            // Around a call, it may keep its stack pointer or its return address there.
-            let is_kept = self.watched.is_some() && (value == self.sp() || value == self.watched);
+            // Around a call, it may keep its stack pointer, or a whole frame record, there.
+            let is_kept = self.watched.is_some()
+                && [self.sp(), self.watched, Some(Value::initial(self.abi.fp))].contains(&value);
             if let Some(slot) = address.zip(value).filter(|_| is_kept) {
                 let _ = self.slots.try_push(slot);
             }
@@ -246,7 +247,7 @@ impl State {
         let sum = |reg, offset| self.get(reg)?.plus(offset);
         match op {
             Op::Set { to, from, offset } => self.set(to, sum(from, offset)),
-            Op::Constant { to, value } => self.set(to, Value::number(value)),
+            Op::Constant { to, value } => self.set(to, self.number(value)),
             Op::Combine { to, left, right, subtract } => {
                 let amount = self.get(right).and_then(|amount| i32::try_from(amount.as_number()?).ok());
                 let amount =
@@ -284,15 +285,18 @@ impl State {
             Op::Overwrite { base, offset, size } => self.store(sum(base, offset), size, None),
             Op::Insert { to, shift, half } => {
                 let insert = |old: i64| old & !(0xffff << shift) | i64::from(half) << shift;
-                // A 32-bit register's number is kept with its sign extended.
-                let fit = |new: i64| if self.abi.word == 4 { (new as i32).into() } else { new };
-                self.set(to, self.get(to).and_then(|old| Value::number(fit(insert(old.as_number()?)))));
+                self.set(to, self.get(to).and_then(|old| self.number(insert(old.as_number()?))));
             }
             // Whoever can read the code turns a literal into a constant first.
             Op::Clobber(to) | Op::Literal { to, .. } => self.set(to, None),
             Op::ClobberAll(registers) => registers.iter().for_each(|reg| self.set(reg, None)),
             Op::Flags { sp_against } => self.sp_against = sp_against,
         }
+    }
+
+    /// A 32-bit register's number is kept with its sign extended.
+    fn number(&self, value: i64) -> Option<Value> {
+        Value::number(if self.abi.word == 4 { (value as i32).into() } else { value })
     }
 
     /// The effect of a call that follows the convention.

@@ -240,7 +240,14 @@ fn memory(word: u32, out: &mut Instruction) {
             .into_iter()
             .for_each(|reg| out.clobber(reg));
         }
-        // Literal loads, and prefetches.
+        // A literal load of a whole register.
+        _ if word >> 24 == 0x58
+            && let Some(to) = general(0) =>
+        {
+            let address = out.next.address.0.wrapping_add_signed(i64::from(signed(word, 23, 5) - 1) * 4);
+            out.push(Op::Literal { to, address: Address(address) });
+        }
+        // Other literal loads, and prefetches.
         _ if !bit(word, 24) => out.clobber(general(0).filter(|_| bits(word, 31, 30) != 3)),
         // Unscaled ordered forms, and stores of tags that leave their base alone.
         _ if !bit(word, 10) => out.clobber(general(0).filter(|_| bits(word, 23, 22) != 0)),

@@ -27,7 +27,7 @@ pub(crate) enum Op {
     Constant { to: Reg, value: i64 },
     /// Replaces 16 bits of `to`.
     Insert { to: Reg, shift: u8, half: u16 },
-    /// Loads a 32-bit constant that lies among the code.
+    /// Loads a word that lies among the code.
     Literal { to: Reg, address: Address },
     /// `to = left + right`, or `left - right`.
     Combine { to: Reg, left: Reg, right: Reg, subtract: bool },
