@@ -8,19 +8,25 @@
 
 mod adapters;
 mod error;
+mod expectations;
+mod files;
 mod judge;
 mod live;
 mod names;
 pub mod report;
+mod results;
 mod stacks;
 mod suite;
 mod synthetic;
 pub mod unwinder;
 
 pub use error::Error;
-pub use judge::{Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
+pub use expectations::Expectations;
+pub use files::Output;
+pub use judge::{Aspect, Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
 pub use live::run_program;
 pub use names::printable;
+pub use results::{Results, Shard};
 pub use stacks::{ProcessStacks, PythonCall, PythonStack, SourceFrame, StackFrame, ThreadStack, stacks_of};
 pub use suite::{CaseFile, built_in_cases, find_cases};
 pub use synthetic::{CaseRun, Job, Line, run_case};

@@ -41,7 +41,14 @@ pub fn run_program(
         .unwrap_or_else(|| (judge.process().map_or("native", runtime_of), "unknown".into()));
     let subject =
         Subject { case: &name, runtime, version: &version, unmet_expects: Vec::new(), functions: &|_| None };
-    Ok((ending, judge.finish(&eras, &subject).into_iter().map(|(outcome, _)| outcome).collect()))
+    let (graded, stepped) = (judge.finish(&eras, &subject), judge.stepped());
+    Ok((
+        ending,
+        graded
+            .into_iter()
+            .map(|(outcome, _)| Outcome { traced: true, stepped: stepped.clone(), ..outcome })
+            .collect(),
+    ))
 }
 
 fn runtime_of(process: &Process) -> &'static str {

@@ -3,7 +3,7 @@
 mod support;
 
 use framecheck::unwinder::{Answer, Core, End, Unwinder};
-use framecheck::{Error, FrameCounts, Job, Outcome, run_case};
+use framecheck::{Aspect, Error, FrameCounts, Job, Outcome, run_case};
 use framecheck_recording::{Arch, Stop};
 use framecheck_synth::DIALECTS;
 use support::{Spoiled, built_in, run_on_host};
@@ -59,7 +59,7 @@ fn inlined_frames_are_judged_apart_from_machine_frames() {
     });
     assert_eq!(outcome.frames.exact, outcome.stops);
     assert!(outcome.inlined.wrong > 0 && outcome.values.wrong == 0 && !outcome.passed());
-    assert_eq!(outcome.failures[0].aspect, "inlined");
+    assert_eq!(outcome.failures[0].aspect, Aspect::Inlined);
 }
 
 /// The oracle knows an interpreter's position from execution, in the newest frame and
@@ -81,7 +81,7 @@ fn the_lines_of_interpreter_frames_are_judged() {
         let outcome = run_case(job, &mut [Box::new(Spoiled::new(spoil))], &|| {}).unwrap().outcomes.remove(0);
         assert_eq!(outcome.frames.exact, outcome.stops);
         assert!(
-            outcome.failures.iter().any(|it| it.aspect == "inlined" && it.at.starts_with(place)),
+            outcome.failures.iter().any(|it| it.aspect == Aspect::Inlined && it.at.starts_with(place)),
             "{name}"
         );
     }

@@ -79,7 +79,8 @@ pub struct Arrivals {
     /// nothing earlier leads. The code from `start` on must then hold no data.
     pub repeated: bool,
     /// The frame on arrival. Code that returns to what a call would have left is
-    /// taken to be called instead, as a local subroutine is.
+    /// taken to be called instead, as a local subroutine is. If its caller's stack
+    /// pointer is unknown, only such code is followed.
     pub frame: Layout,
     /// The frame on arrival if `frame` counts from the stack pointer, and the code
     /// returns with another.

@@ -116,7 +116,8 @@ impl HotSpot {
             // arm's division stub is called, but on a zero it leaves as if it passed an exception on.
             // Only its other ways out tell the two apart. Words of data do no harm among A32 code.
             BlobKind::Stubs => Stated {
-                arrivals: arrivals(start, true, thrown.clone()).filter(|_| port.java.arch == Arch::Arm),
+                arrivals: arrivals(start, true, Layout::new(port.java, Source::Unknown, Source::Unknown))
+                    .filter(|_| port.java.arch == Arch::Arm),
                 throw: port.handler.map(|handler| (handler, thrown)),
                 ..tail_calls
             },

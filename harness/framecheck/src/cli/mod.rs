@@ -2,8 +2,10 @@
 
 mod inspect;
 mod list;
+mod merge;
 mod options;
 mod output;
+mod reporting;
 mod run;
 mod show;
 mod stack;
@@ -19,7 +21,7 @@ pub use self::output::complain;
 #[command(
     name = "framecheck",
     version,
-    after_help = "Exit status: 0 every judged stop was exact; 1 some were not, or an `expect` failed;\n2 bad usage or input, or a missing tool; 3 a fault of the harness, or nothing judged."
+    after_help = "Exit status: 0 every judged stop was exact or as expected; 1 some were not, or an `expect` failed;\n2 bad usage or input, or a missing tool; 3 a fault of the harness, or nothing judged."
 )]
 pub enum Command {
     /// Run the built-in suite, or these case files and folders
@@ -28,6 +30,8 @@ pub enum Command {
     Trace(trace::Trace),
     /// Show each instruction of a case beside its rule and verdict
     Show(show::Show),
+    /// Join the results of several shards or runs
+    Merge(merge::Merge),
     /// Print every thread's stack in a live process
     Stack(stack::Stack),
     /// Decode LLVM stack maps, or the tables of a Dart snapshot
@@ -43,6 +47,7 @@ impl Command {
             Self::Run(command) => command.execute(),
             Self::Trace(command) => command.execute(),
             Self::Show(command) => command.execute(),
+            Self::Merge(command) => command.execute(),
             Self::Stack(command) => command.execute(),
             Self::Inspect(command) => command.execute().map(|()| 0),
             Self::List(command) => command.execute().map(|()| 0),

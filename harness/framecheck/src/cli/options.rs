@@ -1,12 +1,9 @@
 //! Options that several commands share.
 
-use std::fs::{self, File};
-use std::path::PathBuf;
-
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use framecheck::Error;
 use framecheck::unwinder::{Registered, UNWINDERS, Unwinder};
-use framecheck::{Error, Outcome, report};
 use framecheck_recording::{Arch, RecordKind};
 use framecheck_synth::{DIALECTS, Dialect};
 use framecheck_trace::Stepper;
@@ -55,18 +52,12 @@ pub fn unwinder_parser() -> impl TypedValueParser<Value = &'static Registered> {
         .try_map(|name| UNWINDERS.iter().find(|unwinder| unwinder.name == name).ok_or("no such unwinder"))
 }
 
-/// Whom to grade, and how to report it.
+/// Whom to grade.
 #[derive(Args)]
 pub struct Grading {
     /// The unwinder to grade (repeatable)
     #[arg(long, value_name = "NAME", default_value = "core", value_parser = unwinder_parser())]
     unwinder: Vec<&'static Registered>,
-    /// Also write the results to this file
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// Show every failure in full
-    #[arg(long)]
-    pub all_failures: bool,
 }
 
 impl Grading {
@@ -76,28 +67,6 @@ impl Grading {
             self.unwinder[..*index].iter().all(|other| other.name != chosen.name)
         };
         self.unwinder.iter().enumerate().filter(is_first).map(|(_, chosen)| (chosen.make)()).collect()
-    }
-
-    /// Fails now if the JSON could not be written after a long run. The file
-    /// is left as it was.
-    pub fn check_json(&self) -> Result<(), Error> {
-        let Some(path) = self.json.as_ref().filter(|path| !path.exists() || path.is_file() || path.is_dir())
-        else {
-            return Ok(());
-        };
-        let probe = if path.exists() {
-            File::options().append(true).open(path).map(drop)
-        } else {
-            File::create(path).and_then(|_| fs::remove_file(path))
-        };
-        probe.map_err(|error| Error::file("write", path, &error))
-    }
-
-    pub fn write_json(&self, outcomes: &[Outcome]) -> Result<(), Error> {
-        let Some(path) = &self.json else { return Ok(()) };
-        let text = serde_json::to_string_pretty(&report::json(outcomes))
-            .map_err(|error| Error::Harness(error.to_string()))?;
-        fs::write(path, text + "\n").map_err(|error| Error::file("write", path, &error))
     }
 }
 

@@ -5,11 +5,14 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::Args;
-use framecheck::{CaseFile, CaseRun, Error, Job, Outcome, find_cases, printable, report, run_case};
+use framecheck::{
+    CaseFile, CaseRun, Error, Job, Outcome, Results, Shard, find_cases, printable, report, run_case,
+};
 use rayon::prelude::*;
 
 use super::options::{Cells, Grading};
 use super::output::{applicable, point_at, print, progress, show_again, status};
+use super::reporting::Reporting;
 
 #[derive(Args)]
 pub struct Run {
@@ -20,16 +23,21 @@ pub struct Run {
     cells: Cells,
     #[command(flatten)]
     grading: Grading,
+    #[command(flatten)]
+    reporting: Reporting,
     /// How many cases to run at once [default: one for each core]
     #[arg(long, short, value_name = "N")]
     jobs: Option<NonZeroUsize>,
+    /// Run only the Ith of N equal parts; `merge` joins their results
+    #[arg(long, value_name = "I/N")]
+    shard: Option<Shard>,
 }
 
 impl Run {
     pub fn execute(self) -> Result<u8, Error> {
         let files = find_cases(&self.paths)?;
         let cases = files.iter().map(CaseFile::parse).collect::<Result<Vec<_>, _>>()?;
-        self.grading.check_json()?;
+        let expectations = self.reporting.prepare()?;
         let cells = self.cells.chosen()?;
         let jobs: Vec<_> = (cells.iter())
             .flat_map(|&(arch, dialect)| {
@@ -43,6 +51,16 @@ impl Run {
             })
             .collect();
         let (not_applicable, jobs) = (report::not_applicable(&jobs), applicable(jobs)?);
+        let jobs = match self.shard {
+            Some(shard) if shard.count > jobs.len() => {
+                return Err(Error::Input(format!(
+                    "--shard {shard} asks for more parts than the {} there can be",
+                    jobs.len()
+                )));
+            }
+            Some(shard) => shard.of(jobs),
+            None => jobs,
+        };
         let runs = self.run_all(&jobs)?;
 
         for file in &files {
@@ -60,11 +78,11 @@ impl Run {
             );
         }
         let outcomes: Vec<Outcome> = runs.into_iter().flat_map(|run| run.outcomes).collect();
-        self.grading.write_json(&outcomes)?;
+        let outcomes = self.reporting.finish(expectations, Results::new(outcomes, self.shard))?;
         let argument = |outcome: &Outcome| {
             files.iter().find(|file| file.name == outcome.case).map_or("", |file| &file.argument)
         };
-        print(report::failures(&outcomes, self.grading.all_failures, &|outcome, failure| {
+        print(report::failures(&outcomes, self.reporting.all_failures, &|outcome, failure| {
             show_again(argument(outcome), outcome, failure)
         }))?;
         cases.iter().flat_map(|case| case.unmet_expects()).for_each(point_at);

@@ -1,13 +1,13 @@
 //! `framecheck stack`.
 
+use std::env;
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use clap::Args;
-use framecheck::{Error, ProcessStacks, report, stacks_of};
+use framecheck::{Error, Output, ProcessStacks, report, stacks_of};
 use serde::Serialize;
 
 use super::output::print;
@@ -62,7 +62,7 @@ impl Stack {
             if path == Path::new("-") {
                 return print(json);
             }
-            fs::write(path, json).map_err(|error| Error::file("write", path, &error))?;
+            Output::replace(path, json)?;
         }
         print(report::stacks(&stacks))
     }

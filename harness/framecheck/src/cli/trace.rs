@@ -5,11 +5,12 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use clap::Args;
-use framecheck::{Error, Failure, Outcome, printable, report, run_program};
+use framecheck::{Error, Failure, Outcome, Results, printable, report, run_program};
 use framecheck_trace::{Launch, Start};
 
 use super::options::{Grading, RecordKinds};
 use super::output::{command_line, print, progress, status};
+use super::reporting::Reporting;
 
 #[derive(Args)]
 pub struct Trace {
@@ -26,6 +27,8 @@ pub struct Trace {
     #[command(flatten)]
     grading: Grading,
     #[command(flatten)]
+    reporting: Reporting,
+    #[command(flatten)]
     kinds: RecordKinds,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -39,7 +42,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 impl Trace {
     pub fn execute(self) -> Result<u8, Error> {
-        self.grading.check_json()?;
+        let expectations = self.reporting.prepare()?;
         let launch = Launch {
             program: self.command[0].clone(),
             arguments: self.command[1..].to_vec(),
@@ -56,8 +59,8 @@ impl Trace {
         bar.finish_and_clear();
         let (ending, outcomes) = result?;
 
-        self.grading.write_json(&outcomes)?;
-        print(report::failures(&outcomes, self.grading.all_failures, &|outcome, failure| {
+        let outcomes = self.reporting.finish(expectations, Results::new(outcomes, None))?;
+        print(report::failures(&outcomes, self.reporting.all_failures, &|outcome, failure| {
             self.again(outcome, failure)
         }))?;
         for outcome in &outcomes {

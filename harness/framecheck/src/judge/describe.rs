@@ -1,8 +1,8 @@
 //! Puts a failed stop into words.
 
 use super::compare::Hindsight;
-use super::outcome::Comparison;
-use super::panel::{Aspect, Moment, carried};
+use super::outcome::{Aspect, Comparison};
+use super::panel::{Moment, carried};
 use super::path;
 use crate::names::{Names, printable};
 use crate::unwinder::{Answer, End, Scope};

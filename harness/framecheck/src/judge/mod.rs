@@ -7,7 +7,7 @@ mod outcome;
 mod panel;
 mod path;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,8 +20,8 @@ pub(crate) use self::describe::{FunctionNames, scope_text};
 pub(crate) use self::oracle::{Observed, Oracle};
 pub(crate) use self::outcome::Comparison;
 use self::outcome::ModuleCounts;
-pub use self::outcome::{Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
-use self::panel::{Aspect, Moment, Panel};
+pub use self::outcome::{Aspect, Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
+use self::panel::{Moment, Panel};
 use crate::Error;
 use crate::names::Names;
 use crate::unwinder::{Answer, End, Logical, Unwinder};
@@ -198,7 +198,7 @@ impl<'a> Judge<'a> {
         let outcome = Outcome {
             case: subject.case.into(),
             arch: self.process().map_or(Arch::HOST, |process| process.arch),
-            runtime: subject.runtime,
+            runtime: subject.runtime.into(),
             version: subject.version.into(),
             unwinder: unwinder.name().into(),
             stops: self.stops,
@@ -207,11 +207,14 @@ impl<'a> Judge<'a> {
             values: panel.values,
             partial: panel.partial,
             handover: self.handover,
-            events: self.events.clone(),
+            events: self.events.iter().map(|(name, count)| ((*name).into(), *count)).collect(),
             instructions,
             modules: modules.into_values().collect(),
             unmet_expects: subject.unmet_expects.clone(),
             failures: self.failures(panel, describer),
+            unexpected_passes: Vec::new(),
+            traced: false,
+            stepped: HashSet::new(),
         };
         (outcome, worst)
     }
@@ -224,14 +227,11 @@ impl<'a> Judge<'a> {
                 Some(Failure {
                     at: self.names.place(pc, false),
                     instruction: self.disassembly.get(&pc)?.clone(),
-                    aspect: match aspect {
-                        Aspect::Frames => "frames",
-                        Aspect::Inlined => "inlined",
-                        Aspect::Values => "values",
-                    },
+                    aspect,
                     verdict,
                     stops: group.stops,
                     first_stop: moment.number,
+                    expected: None,
                     context: self.context(pc),
                     comparison: describer.comparison(aspect, moment, answer),
                 })
@@ -240,6 +240,11 @@ impl<'a> Judge<'a> {
         failures
             .sort_by_key(|failure| (std::cmp::Reverse(failure.verdict), failure.first_stop, failure.aspect));
         failures
+    }
+
+    /// The labels of the instructions that have run.
+    pub fn stepped(&self) -> HashSet<String> {
+        self.disassembly.keys().map(|pc| outcome::label(&self.names.place(*pc, false)).into()).collect()
     }
 
     /// The instructions around `pc` that have run, in its own function.

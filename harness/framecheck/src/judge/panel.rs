@@ -8,7 +8,7 @@ use framecheck_recording::{CallPath, Frame};
 use framecheck_trace::{Era, Stack};
 
 use super::compare::{Claim, Finding, Hindsight, compare};
-use super::{LogicalCounts, Verdict, path};
+use super::{Aspect, LogicalCounts, Verdict, path};
 use crate::unwinder::{Answer, End, Logical};
 
 /// The truth at one stop.
@@ -45,14 +45,6 @@ impl Moment {
         let (callers, after, path) = (self.callers.clone(), self.after.clone(), self.path.clone());
         Self { callers, after, logical, path, ..*self }
     }
-}
-
-/// What a verdict is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) enum Aspect {
-    Frames,
-    Inlined,
-    Values,
 }
 
 /// Stops at one instruction that fared alike, with the first unless it passed.

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display};
 
-use super::{cell, counted, widest};
-use crate::Outcome;
+use super::{by_cell, counted, widest};
+use crate::{Outcome, printable};
 
 /// Adds up named counts and lists them. Only `exact` is listed when it is zero.
 fn totals<const N: usize>(each: impl Iterator<Item = [(&'static str, u64); N]>) -> String {
@@ -14,14 +14,7 @@ fn totals<const N: usize>(each: impl Iterator<Item = [(&'static str, u64); N]>) 
 
 /// A few lines for each architecture, dialect and unwinder.
 pub fn summary(outcomes: &[Outcome]) -> impl Display {
-    let mut cells: Vec<(String, Vec<&Outcome>)> = Vec::new();
-    for outcome in outcomes {
-        let name = cell(outcome);
-        match cells.iter_mut().find(|(other, _)| *other == name) {
-            Some((_, members)) => members.push(outcome),
-            None => cells.push((name, vec![outcome])),
-        }
-    }
+    let cells = by_cell(outcomes);
     fmt::from_fn(move |f| cells.iter().try_for_each(|(name, members)| write_cell(f, name, members)))
 }
 
@@ -30,6 +23,7 @@ fn write_cell(f: &mut fmt::Formatter<'_>, name: &str, outcomes: &[&Outcome]) -> 
     let (passed, stops) =
         (sum(|it| u64::from(it.passed() && it.judged_any())), counted(sum(|it| it.stops), "stop"));
     match outcomes.len() {
+        1 if outcomes[0].passed() && passed == 0 => writeln!(f, "{name}: not judged, {stops}")?,
         1 => writeln!(f, "{name}: {}, {stops}", if passed == 1 { "passed" } else { "failed" })?,
         cases => writeln!(f, "{name}: {passed} of {cases} cases passed, {stops}")?,
     }
@@ -44,6 +38,10 @@ fn write_cell(f: &mut fmt::Formatter<'_>, name: &str, outcomes: &[&Outcome]) -> 
         writeln!(f, "  values   {}", totals(outcomes.iter().map(|it| it.values.named())))?;
     }
     let notes = [
+        (
+            sum(|it| it.failures.iter().filter(|it| it.expected.is_some()).map(|it| it.stops).sum()),
+            "failed as expected",
+        ),
         (sum(|it| it.frames.unknown), "unknown: execution showed nothing to compare with"),
         (sum(|it| it.partial), "judged in part: the oldest frames never returned"),
         (sum(|it| it.handover), "in handovers, where two stacks are right"),
@@ -59,7 +57,12 @@ pub fn modules(outcome: &Outcome) -> impl Display {
     fmt::from_fn(move |f| {
         let width = widest(outcome.modules.iter().map(|counts| &counts.module));
         (outcome.modules.iter()).try_for_each(|counts| {
-            writeln!(f, "  in {:width$}  {}", counts.module, totals([counts.frames.named()].into_iter()))
+            writeln!(
+                f,
+                "  in {:width$}  {}",
+                printable(&counts.module),
+                totals([counts.frames.named()].into_iter())
+            )
         })
     })
 }

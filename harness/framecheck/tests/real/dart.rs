@@ -104,7 +104,7 @@ fn workload(sdk: Sdk, name: &str, shows: &[&str]) {
     // The control fails throughout, so its failures name all that ran.
     for wanted in &shows[..if core.stops == BRIEF { 1 } else { shows.len() }] {
         let is_shown =
-            core.events.contains_key(wanted) || control.failures.iter().any(|it| it.at.contains(wanted));
+            core.events.contains_key(*wanted) || control.failures.iter().any(|it| it.at.contains(wanted));
         assert!(is_shown, "{wanted} was not stepped");
     }
     println!(

@@ -163,7 +163,7 @@ fn meets_the_bar(pypy: PyPy, workload: &Workload) {
     let stops_in = |module| outcome.modules.iter().find(|it| it.module == module).map(|it| it.stops);
     for wanted in workload.shows.iter().chain(&["[traces]"]) {
         assert!(
-            stops_in(*wanted).is_some() || outcome.events.contains_key(wanted),
+            stops_in(*wanted).is_some() || outcome.events.contains_key(*wanted),
             "{wanted} was not stepped"
         );
     }

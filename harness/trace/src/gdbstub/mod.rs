@@ -224,11 +224,22 @@ impl Debugger for GdbStub {
             (self.thread.clone(), |leap: &Leap| !leap.is_exclusive && leap.exits.len() == 1);
         let leap =
             leap.filter(|leap| signal.is_none() && (thread == self.first_thread.0 || !is_plain_call(leap)));
-        self.with_breakpoints(leap.map_or(&[], |leap| &leap.exits), |this| {
-            this.resume(if leap.is_some() { 'c' } else { 's' }, signal)?;
+        let go = |this: &mut Self, action| {
+            this.resume(action, signal)?;
             let event = this.await_stop()?;
             if this.thread == thread { Ok(event) } else { Err(Error::System("step", second_thread())) }
-        })
+        };
+        match leap {
+            None => go(self, 's'),
+            // On arm QEMU keeps an exclusive load's claim over a stop, so no other thread need meet a breakpoint.
+            Some(leap) if leap.is_exclusive && self.arch == Arch::Arm => loop {
+                match go(self, 's')? {
+                    Event::Stepped if !leap.exits.contains(&self.registers()?.pc) => {}
+                    event => break Ok(event),
+                }
+            },
+            Some(leap) => self.with_breakpoints(&leap.exits, |this| go(this, 'c')),
+        }
     }
 
     fn run_to(&mut self, addresses: &[u64]) -> Result<Option<Ending>, Error> {
