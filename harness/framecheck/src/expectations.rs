@@ -3,6 +3,7 @@
 //! A file is TOML. It is edited in place, so its comments and its order stay.
 
 use std::collections::{HashMap, HashSet};
+use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -140,6 +141,16 @@ impl Expectations {
     /// # Errors
     /// Fails if the file cannot be written, or has its groups in an inline array.
     pub fn update(&self, outcomes: &[Outcome]) -> Result<Self, Error> {
+        // Other trials or shards may be updating it too. The file itself is replaced, so its folder is locked.
+        let lock = || {
+            let folder = fs::File::open(std::path::absolute(&self.path)?.parent().unwrap_or(&self.path))?;
+            folder.lock().map(|()| folder)
+        };
+        let _held = lock().map_err(|error| Error::file("lock the folder of", &self.path, &error))?;
+        Self::read_or_begin(&self.path)?.rewrite(outcomes)
+    }
+
+    fn rewrite(&self, outcomes: &[Outcome]) -> Result<Self, Error> {
         let unusable = |why: &str| Error::Input(format!("cannot update {}: {why}", self.path.display()));
         let mut document: DocumentMut =
             self.text.parse().map_err(|error: toml_edit::TomlError| unusable(error.message()))?;

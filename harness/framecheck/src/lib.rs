@@ -3,6 +3,7 @@
 //! [`run_case`] compiles a case, steps it and grades unwinders on each stop.
 //! [`run_program`] does the same for a real program. The `framecheck` command
 //! is a thin layer over the two, and over [`stacks_of`], which walks a live process.
+//! [`Trials`] grades your own [`Unwinder`](unwinder::Unwinder) in `cargo test`.
 
 #![forbid(unsafe_code)]
 
@@ -18,6 +19,7 @@ mod results;
 mod stacks;
 mod suite;
 mod synthetic;
+mod trials;
 pub mod unwinder;
 
 pub use error::Error;
@@ -31,7 +33,9 @@ pub use stacks::{ProcessStacks, PythonCall, PythonStack, SourceFrame, StackFrame
 pub use suite::{CaseFile, built_in_cases, find_cases};
 pub use synthetic::{CaseRun, Job, Line, run_case};
 
+pub use trials::{Trials, dialects_named};
+
 /// Compiles the manual's examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../../docs/library.md"), include_str!("../../../docs/hotspot.md"), include_str!("../../../docs/dart.md"), include_str!("../../../docs/pypy.md"))]
+#[doc = concat!(include_str!("../../../docs/library.md"), include_str!("../../../docs/hotspot.md"), include_str!("../../../docs/dart.md"), include_str!("../../../docs/pypy.md"), include_str!("../../../docs/plug-ins.md"))]
 struct Manual;

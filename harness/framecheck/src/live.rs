@@ -41,7 +41,7 @@ pub fn run_program(
         .unwrap_or_else(|| (judge.process().map_or("native", runtime_of), "unknown".into()));
     let subject =
         Subject { case: &name, runtime, version: &version, unmet_expects: Vec::new(), functions: &|_| None };
-    let (graded, stepped) = (judge.finish(&eras, &subject), judge.stepped());
+    let (graded, stepped) = (judge.finish(&eras, &subject)?, judge.stepped());
     Ok((
         ending,
         graded

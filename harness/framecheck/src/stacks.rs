@@ -131,7 +131,7 @@ pub fn stacks_of(pid: i32, profile: Option<&Path>) -> Result<ProcessStacks, Erro
             None,
         ));
         let truncated = match end {
-            End::Outermost => None,
+            End::Outermost | End::TimedOut => None,
             End::Stopped(why) | End::Crashed(why) => Some(why),
         };
         ThreadStack { id: thread.id, name: printable(&thread.name), frames, truncated, python }

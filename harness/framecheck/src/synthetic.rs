@@ -92,11 +92,12 @@ pub fn run_case(
     let functions = |id| built.witness.function(id).map(|name| job.case.name(name).to_owned());
     let (mut judge, mut oracle) =
         (Judge::new(unwinders, Handover::HINDSIGHT), Oracle::new(job.case, &built.witness));
+    judge.is_eager = job.detailed;
     let (mut ran, mut details, mut failure) =
         (vec![false; built.witness.notes.len()], Details::default(), None);
     let mut observe = |seen: &Seen<'_>| {
         let observed = oracle.observe(seen)?;
-        let answer = judge.hear(seen, observed.logical.clone())?.first().filter(|_| job.detailed).cloned();
+        let answer = judge.hear(seen, observed.logical.clone())?.filter(|_| job.detailed).cloned();
         ran[observed.index] = true;
         if let Some(answer) = answer {
             if details.rules.is_empty() {
@@ -123,7 +124,7 @@ pub fn run_case(
         unmet_expects,
         functions: &functions,
     };
-    let (outcomes, verdicts): (Vec<_>, Vec<_>) = judge.finish(&[], &subject).into_iter().unzip();
+    let (outcomes, verdicts): (Vec<_>, Vec<_>) = judge.finish(&[], &subject)?.into_iter().unzip();
     let idle = built.witness.notes.iter().zip(&ran).filter(|(note, ran)| !**ran && !note.role.is_dead());
     let mut idle_lines: Vec<_> = idle.map(|(note, _)| note.line).chain(job.case.unreached_lines()).collect();
     idle_lines.sort_unstable();

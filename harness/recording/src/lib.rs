@@ -8,9 +8,10 @@
 mod arch;
 mod image;
 mod path;
+pub mod protocol;
 mod stop;
 
 pub use arch::Arch;
 pub use image::{Image, Instruction, Segment};
 pub use path::{Activation, CallPath};
-pub use stop::{DartCache, Frame, Memory, Module, Process, RecordKind, Registers, Stop};
+pub use stop::{DartCache, Frame, Memory, Module, Process, RecordKind, Regions, Registers, Stop};

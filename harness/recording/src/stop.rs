@@ -1,5 +1,6 @@
 //! A stop: the registers and memory before one instruction.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Arch;
@@ -82,6 +83,17 @@ pub struct DartCache {
     pub header_size: u16,
 }
 
+/// All the memory of a generated program.
+#[derive(Clone, Debug)]
+pub struct Regions {
+    /// What it never writes to.
+    pub constant: Range<u64>,
+    /// The rest, apart from the stack.
+    pub variable: Vec<Range<u64>>,
+    /// Its stack.
+    pub stack: Range<u64>,
+}
+
 /// What an unwinder attaches to. It looks the same for an image and for a real
 /// program.
 #[derive(Clone, Debug)]
@@ -94,12 +106,14 @@ pub struct Process {
     pub record_kinds: Vec<(u64, RecordKind)>,
     /// The tables of a Dart VM of 2018.
     pub dart_caches: Vec<DartCache>,
+    /// Its memory, if that is small enough to copy.
+    pub regions: Option<Regions>,
 }
 
 impl Process {
     /// One that has loaded nothing yet.
     pub fn new(arch: Arch) -> Self {
-        Self { arch, modules: Vec::new(), record_kinds: Vec::new(), dart_caches: Vec::new() }
+        Self { arch, modules: Vec::new(), record_kinds: Vec::new(), dart_caches: Vec::new(), regions: None }
     }
 }
 

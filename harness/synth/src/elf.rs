@@ -109,6 +109,7 @@ impl Linker {
                 modules: vec![module],
                 record_kinds: self.record_kinds,
                 dart_caches: self.dart_caches,
+                regions: None,
             }),
             text: Segment { address: TEXT_ADDRESS, bytes: self.text },
             data: Segment { address: DATA_ADDRESS, bytes: self.data },

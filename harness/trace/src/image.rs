@@ -5,8 +5,9 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
+use std::sync::Arc;
 
-use framecheck_recording::{Arch, Image, Memory, Registers, Stop};
+use framecheck_recording::{Arch, Image, Memory, Process, Regions, Registers, Stop};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::Decoder;
@@ -51,13 +52,19 @@ pub(crate) type Sink<'a> = dyn FnMut(&Registers, &dyn Memory) -> Result<bool, Er
 /// budget.
 pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Result<(), Error> {
     let mut truth = Truth::new(image.process.arch)?;
+    let regions = Regions {
+        constant: image.text.range(),
+        variable: vec![image.data.range()],
+        stack: image.stack.clone(),
+    };
+    let process = Arc::new(Process { regions: Some(regions), ..Process::clone(&image.process) });
     let mut stops = 0;
     let mut sink = |registers: &Registers, memory: &dyn Memory| {
         stops += 1;
         if stops > image.budget {
             return Err(Error::Astray(format!("ran past its budget of {} instructions", image.budget)));
         }
-        let wish = visit(truth.observe(Stop { process: &image.process, registers, memory }, false)?);
+        let wish = visit(truth.observe(Stop { process: &process, registers, memory }, false)?);
         Ok(wish.is_continue() && registers.pc != image.last)
     };
     match stepper {

@@ -1,12 +1,20 @@
 //! Options that several commands share.
 
+use std::fmt;
+use std::str::FromStr;
+use std::sync::OnceLock;
+use std::time::Duration;
+
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use framecheck::Error;
-use framecheck::unwinder::{Registered, UNWINDERS, Unwinder};
+use clap::builder::PossibleValuesParser;
+use framecheck::unwinder::{PlugIn, Registered, UNWINDERS, Unwinder};
+use framecheck::{Error, Outcome, dialects_named};
 use framecheck_recording::{Arch, RecordKind};
 use framecheck_synth::{DIALECTS, Dialect};
 use framecheck_trace::Stepper;
+
+/// The dialects that one `--runtime` names.
+type Named = Vec<&'static Dialect>;
 
 /// Which architectures and dialects to run.
 #[derive(Args)]
@@ -15,22 +23,8 @@ pub struct Cells {
     #[arg(long, default_value = Arch::HOST.name(), value_parser = PossibleValuesParser::new(Arch::ALL.map(Arch::name).into_iter().chain(["all"])))]
     arch: String,
     /// A runtime, or one version of it (repeatable) [default: all]
-    #[arg(long, value_name = "NAME[@VERSION]", value_parser = runtime)]
-    runtime: Vec<String>,
-}
-
-fn names(text: &str, dialect: &Dialect) -> bool {
-    text == dialect.runtime || text == dialect.to_string()
-}
-
-fn runtime(text: &str) -> Result<String, String> {
-    if DIALECTS.iter().any(|dialect| names(text, dialect)) {
-        return Ok(text.into());
-    }
-    Err(format!(
-        "expected one of: {}",
-        DIALECTS.iter().map(Dialect::to_string).collect::<Vec<_>>().join(", ")
-    ))
+    #[arg(long, value_name = "NAME[@VERSION]", value_parser = dialects_named)]
+    runtime: Vec<Named>,
 }
 
 impl Cells {
@@ -39,7 +33,7 @@ impl Cells {
         let arches = Arch::ALL.into_iter().filter(|arch| self.arch == "all" || self.arch == arch.name());
         arches.clone().try_for_each(|arch| Stepper::best_for(arch).map(drop))?;
         let wanted = |dialect: &&Dialect| {
-            self.runtime.is_empty() || self.runtime.iter().any(|text| names(text, dialect))
+            self.runtime.is_empty() || self.runtime.iter().flatten().any(|it| std::ptr::eq(*it, *dialect))
         };
         Ok(arches
             .flat_map(|arch| DIALECTS.iter().filter(wanted).map(move |dialect| (arch, dialect)))
@@ -47,26 +41,79 @@ impl Cells {
     }
 }
 
-pub fn unwinder_parser() -> impl TypedValueParser<Value = &'static Registered> {
-    PossibleValuesParser::new(UNWINDERS.iter().map(|unwinder| unwinder.name))
-        .try_map(|name| UNWINDERS.iter().find(|unwinder| unwinder.name == name).ok_or("no such unwinder"))
+/// An unwinder, as `--unwinder` names it.
+#[derive(Clone)]
+pub enum Choice {
+    BuiltIn(&'static Registered),
+    Command(String),
+}
+
+impl FromStr for Choice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let built_in = UNWINDERS.iter().find(|unwinder| unwinder.name == text).map(Self::BuiltIn);
+        built_in.or_else(|| Some(Self::Command(text.strip_prefix("exec:")?.into()))).ok_or_else(|| {
+            let names: Vec<_> = UNWINDERS.iter().map(|unwinder| unwinder.name).collect();
+            format!("expected one of: {}, exec:COMMAND", names.join(", "))
+        })
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::BuiltIn(unwinder) => f.write_str(unwinder.name),
+            Self::Command(command) => write!(f, "exec:{command}"),
+        }
+    }
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0 to 1000000")
 }
 
 /// Whom to grade.
 #[derive(Args)]
 pub struct Grading {
-    /// The unwinder to grade (repeatable)
-    #[arg(long, value_name = "NAME", default_value = "core", value_parser = unwinder_parser())]
-    unwinder: Vec<&'static Registered>,
+    /// An unwinder from `list unwinders`, or exec:COMMAND for a plug-in (repeatable)
+    #[arg(long, value_name = "NAME", default_value = "core")]
+    unwinder: Vec<Choice>,
+    /// The time that a plug-in may take for one stop
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    timeout: Duration,
+    /// How each unwinder that has been made was chosen, by its own name.
+    #[arg(skip)]
+    chosen: OnceLock<Vec<(String, String)>>,
 }
 
 impl Grading {
     /// A new instance of each chosen unwinder.
-    pub fn unwinders(&self) -> Vec<Box<dyn Unwinder>> {
-        let is_first = |(index, chosen): &(usize, &&Registered)| {
-            self.unwinder[..*index].iter().all(|other| other.name != chosen.name)
-        };
-        self.unwinder.iter().enumerate().filter(is_first).map(|(_, chosen)| (chosen.make)()).collect()
+    pub fn unwinders(&self) -> Result<Vec<Box<dyn Unwinder>>, Error> {
+        let (mut unwinders, mut chosen) = (Vec::new(), Vec::<(String, String)>::new());
+        for choice in &self.unwinder {
+            if chosen.iter().any(|(_, other)| *other == choice.to_string()) {
+                continue;
+            }
+            let unwinder = match choice {
+                Choice::BuiltIn(unwinder) => (unwinder.make)(),
+                Choice::Command(command) => Box::new(PlugIn::start(command, self.timeout)?),
+            };
+            if let Some((name, other)) = chosen.iter().find(|(name, _)| name == unwinder.name()) {
+                return Err(Error::Input(format!("`{other}` and `{choice}` are both named {name}")));
+            }
+            chosen.push((unwinder.name().into(), choice.to_string()));
+            unwinders.push(unwinder);
+        }
+        self.chosen.get_or_init(|| chosen);
+        Ok(unwinders)
+    }
+
+    /// What `--unwinder` takes for the one that `outcome` is of.
+    pub fn argument(&self, outcome: &Outcome) -> &str {
+        let mut chosen = self.chosen.get().into_iter().flatten();
+        chosen.find(|(name, _)| *name == outcome.unwinder).map_or("", |(_, choice)| choice)
     }
 }
 

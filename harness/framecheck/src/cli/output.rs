@@ -56,8 +56,8 @@ pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
     std::iter::once("framecheck".to_owned()).chain(words.into_iter().map(quote)).collect::<Vec<_>>().join(" ")
 }
 
-/// The `show` command for a failure in the case that `argument` names.
-pub fn show_again(argument: &str, outcome: &Outcome, failure: &Failure) -> String {
+/// The `show` command for a failure in the case that `argument` names, by the unwinder that `unwinder` does.
+pub fn show_again(argument: &str, unwinder: &str, outcome: &Outcome, failure: &Failure) -> String {
     let runtime = format!("{}@{}", outcome.runtime, outcome.version);
     command_line([
         "show",
@@ -67,7 +67,7 @@ pub fn show_again(argument: &str, outcome: &Outcome, failure: &Failure) -> Strin
         "--runtime",
         &runtime,
         "--unwinder",
-        &outcome.unwinder,
+        unwinder,
         "--at",
         &failure.at,
     ])
@@ -91,6 +91,8 @@ pub fn status(outcomes: &[Outcome]) -> Result<u8, Error> {
     } else if outcomes.iter().any(Outcome::judged_any) {
         Ok(0)
     } else {
-        Err(Error::Harness("no stop could be judged: no frame was seen to be built or to return".into()))
+        let is_claimed = outcomes.iter().any(|outcome| outcome.frames.unclaimed < outcome.stops);
+        let why = if is_claimed { "no frame was seen to be built or to return" } else { "none is claimed" };
+        Err(Error::Harness(format!("no stop could be judged: {why}")))
     }
 }

@@ -83,7 +83,7 @@ impl Run {
             files.iter().find(|file| file.name == outcome.case).map_or("", |file| &file.argument)
         };
         print(report::failures(&outcomes, self.reporting.all_failures, &|outcome, failure| {
-            show_again(argument(outcome), outcome, failure)
+            show_again(argument(outcome), self.grading.argument(outcome), outcome, failure)
         }))?;
         cases.iter().flat_map(|case| case.unmet_expects()).for_each(point_at);
         print(not_applicable)?;
@@ -98,7 +98,7 @@ impl Run {
         let pool = pool.map_err(|error| Error::Harness(format!("cannot start {threads} jobs: {error}")))?;
         let (bar, done) = (progress(), AtomicUsize::new(0));
         let run_one = |job: &Job<'_>| {
-            let run = run_case(*job, &mut self.grading.unwinders(), &|| bar.inc(1));
+            let run = run_case(*job, &mut self.grading.unwinders()?, &|| bar.inc(1));
             bar.set_message(format!(
                 "({} of {} runs done)",
                 done.fetch_add(1, Ordering::Relaxed) + 1,

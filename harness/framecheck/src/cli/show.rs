@@ -4,10 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 
 use clap::Args;
-use framecheck::unwinder::Registered;
+
 use framecheck::{CaseFile, CaseRun, Error, Job, Outcome, find_cases, printable, report, run_case};
 
-use super::options::{Cells, unwinder_parser};
+use super::options::{Cells, Grading};
 use super::output::{applicable, point_at, print, progress, show_again, status};
 
 #[derive(Args)]
@@ -16,9 +16,8 @@ pub struct Show {
     case: PathBuf,
     #[command(flatten)]
     cells: Cells,
-    /// The unwinder whose rules and verdicts to show
-    #[arg(long, value_name = "NAME", default_value = "core", value_parser = unwinder_parser())]
-    unwinder: &'static Registered,
+    #[command(flatten)]
+    grading: Grading,
     /// Show only this function, and its failures in full; or only those at an
     /// offset in it
     #[arg(long, value_name = "FUNCTION[+0xOFFSET]", allow_hyphen_values = true)]
@@ -49,8 +48,11 @@ impl Show {
         }
         let mut outcomes = Vec::new();
         for job in jobs {
-            let bar = progress();
-            let run = run_case(job, &mut [(self.unwinder.make)()], &|| bar.inc(1));
+            let (mut unwinders, bar) = (self.grading.unwinders()?, progress());
+            if unwinders.len() > 1 {
+                return Err(Error::Input("show takes one --unwinder".into()));
+            }
+            let run = run_case(job, &mut unwinders, &|| bar.inc(1));
             bar.finish_and_clear();
             outcomes.extend(self.print(file, run?)?);
         }
@@ -84,6 +86,7 @@ impl Show {
                     "{}\n",
                     report::failure(outcome, failure, &|outcome, failure| show_again(
                         &file.argument,
+                        self.grading.argument(outcome),
                         outcome,
                         failure
                     ))

@@ -8,7 +8,7 @@ use clap::Args;
 use framecheck::{Error, Failure, Outcome, Results, printable, report, run_program};
 use framecheck_trace::{Launch, Start};
 
-use super::options::{Grading, RecordKinds};
+use super::options::{Grading, RecordKinds, seconds};
 use super::output::{command_line, print, progress, status};
 use super::reporting::Reporting;
 
@@ -35,11 +35,6 @@ pub struct Trace {
     command: Vec<OsString>,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0 to 1000000")
-}
-
 impl Trace {
     pub fn execute(self) -> Result<u8, Error> {
         let expectations = self.reporting.prepare()?;
@@ -55,7 +50,7 @@ impl Trace {
             record_kinds: self.kinds.kind.clone(),
         };
         let bar = progress();
-        let result = run_program(&launch, &mut self.grading.unwinders(), &|| bar.inc(1));
+        let result = run_program(&launch, &mut self.grading.unwinders()?, &|| bar.inc(1));
         bar.finish_and_clear();
         let (ending, outcomes) = result?;
 
@@ -80,7 +75,7 @@ impl Trace {
         let kinds: Vec<_> =
             self.kinds.kind.iter().map(|(id, kind)| format!("--kind={id}={kind:?}").to_lowercase()).collect();
         let options = [
-            ("--unwinder", Some(outcome.unwinder.clone())),
+            ("--unwinder", Some(self.grading.argument(outcome).into())),
             ("--after", self.after.map(|time| time.as_secs_f64().to_string())),
             ("--from", self.from.clone()),
             ("--stops", self.stops.map(|stops| stops.to_string())),

@@ -16,6 +16,8 @@ pub(super) struct Claim {
     older: Vec<Frame>,
     /// The outermost frame, if the answer is said to be whole.
     ends_at: Option<Frame>,
+    /// Its stack pointers count.
+    has_sp: bool,
     /// Some caller has been compared already.
     compared: bool,
     /// During a handover, what the same answer says beneath the other stack.
@@ -40,17 +42,19 @@ impl Finding {
     }
 }
 
-/// Compares `answer` with the frame `top` and its `callers`.
-pub(super) fn compare(top: Frame, callers: &Stack, answer: &Answer) -> Finding {
+/// Compares `answer` with the frame `top` and its `callers`. Unless it `has_sp`, only pcs count.
+pub(super) fn compare(top: Frame, callers: &Stack, answer: &Answer, has_sp: bool) -> Finding {
     let whole = match answer.end {
         End::Outermost => true,
         End::Stopped(_) => false,
         End::Crashed(_) => return Finding::Settled(Verdict::Crash),
+        End::TimedOut => return Finding::Settled(Verdict::Timeout),
     };
+    let counted = |frame: &Frame| Frame { sp: if has_sp { frame.sp } else { 0 }, ..*frame };
     let mut given = answer.frames.iter();
     for expected in std::iter::once(top).chain(callers.callers()) {
         match given.next() {
-            Some(frame) if *frame == expected => {}
+            Some(frame) if frame.pc == expected.pc && (!has_sp || frame.sp == expected.sp) => {}
             None if !whole => return Finding::Settled(Verdict::Truncated),
             _ => return Finding::Settled(Verdict::Wrong),
         }
@@ -61,8 +65,9 @@ pub(super) fn compare(top: Frame, callers: &Stack, answer: &Answer) -> Finding {
         (Base::Older { era, returned }, older) => Finding::Open(Claim {
             era,
             returned,
-            older: older.to_vec(),
-            ends_at: answer.frames.last().copied().filter(|_| whole),
+            older: older.iter().map(counted).collect(),
+            ends_at: answer.frames.last().map(counted).filter(|_| whole),
+            has_sp,
             compared: callers.callers().next().is_some(),
             alternative: None,
         }),
@@ -115,10 +120,12 @@ impl<'a> Hindsight<'a> {
     /// execution contradicts it.
     fn unconfirmed(&self, claim: &'a Claim) -> Option<&'a [Frame]> {
         let confirmed = self.confirmed(claim.era, claim.returned);
-        if !claim.ends_at.is_none_or(|last| self.eras[claim.era].can_end_at(last)) {
+        if claim.has_sp && !claim.ends_at.is_none_or(|last| self.eras[claim.era].can_end_at(last)) {
             return None;
         }
-        let fits = confirmed.iter().zip(&claim.older).all(|(seen, frame)| seen.fits(*frame));
+        let fits = confirmed.iter().zip(&claim.older).all(|(seen, frame)| {
+            seen.fits(if claim.has_sp { *frame } else { Frame { sp: seen.frame.sp, ..*frame } })
+        });
         claim.older.get(confirmed.len()..).or(claim.ends_at.is_none().then_some(&[])).filter(|_| fits)
     }
 

@@ -55,6 +55,7 @@ impl Describer<'_> {
         let expected: Vec<_> =
             std::iter::once(moment.top).chain(moment.callers.callers()).chain(older).collect();
         let end = match &answer.end {
+            End::TimedOut => "(no answer in time)".to_owned(),
             End::Outermost => "(outermost)".to_owned(),
             End::Stopped(why) => format!("(stopped: {})", printable(why)),
             End::Crashed(why) => format!("(crashed: {})", printable(why)),

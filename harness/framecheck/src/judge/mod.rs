@@ -12,7 +12,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use framecheck_recording::{Arch, Process, Stop};
+use framecheck_recording::{Arch, Frame, Process, Stop};
 use framecheck_trace::{Decoder, Era, Handover, Seen};
 
 use self::describe::Describer;
@@ -49,7 +49,11 @@ pub(crate) struct Judge<'a> {
     attached: Option<(Arc<Process>, Decoder)>,
     panels: Vec<Panel>,
     /// Stops that may yet turn out to be in a handover.
-    waiting: VecDeque<(Moment, Vec<Answer>)>,
+    waiting: VecDeque<(Moment, Vec<Reply>)>,
+    /// No answer may be put off.
+    pub is_eager: bool,
+    /// The newest caller at the latest stop.
+    caller: Option<Frame>,
     patience: usize,
     stops: u64,
     handover: u64,
@@ -59,7 +63,7 @@ pub(crate) struct Judge<'a> {
 impl<'a> Judge<'a> {
     /// A stop is judged `patience` stops later, so that hindsight can reach it.
     pub fn new(unwinders: &'a mut [Box<dyn Unwinder>], patience: usize) -> Self {
-        let panels = unwinders.iter().map(|_| Panel::default()).collect();
+        let panels = unwinders.iter().map(|unwinder| Panel::new(unwinder.claims())).collect();
         Self {
             unwinders,
             names: Names::default(),
@@ -67,6 +71,8 @@ impl<'a> Judge<'a> {
             attached: None,
             panels,
             waiting: VecDeque::new(),
+            is_eager: false,
+            caller: None,
             patience,
             stops: 0,
             handover: 0,
@@ -79,9 +85,9 @@ impl<'a> Judge<'a> {
         self.attached.as_ref().map(|(process, _)| &**process)
     }
 
-    /// Asks each unwinder about a stop, and returns their answers. `logical` is
+    /// Asks each unwinder about a stop, and returns the first one's answer. `logical` is
     /// what they should say beyond machine frames.
-    pub fn hear(&mut self, seen: &Seen<'_>, logical: Logical) -> Result<&[Answer], Error> {
+    pub fn hear(&mut self, seen: &Seen<'_>, logical: Logical) -> Result<Option<&Answer>, Error> {
         self.prepare(&seen.stop)?;
         if let Some(Handover { stops, after, damaged }) = &seen.handover {
             for (moment, _) in self.waiting.iter_mut().rev().take(*stops) {
@@ -94,30 +100,36 @@ impl<'a> Judge<'a> {
         if let Some(event) = seen.event {
             *self.events.entry(event.name()).or_default() += 1;
         }
-        self.pronounce(self.patience);
+        self.pronounce(self.patience)?;
         self.stops += 1;
         let moment = Moment {
             number: self.stops,
             top: seen.stop.frame(),
+            own_sp: seen.own_sp,
             callers: seen.stack.clone(),
             after: None,
             is_damaged: false,
             logical,
             path: seen.path.clone(),
         };
-        let mut answers: Vec<_> =
-            self.unwinders.iter_mut().map(|unwinder| ask(unwinder.as_mut(), &seen.stop)).collect();
-        // Where a runtime has a stack pointer of its own, the newest frame may give either.
-        let newest = answers.iter_mut().filter_map(|answer| answer.frames.first_mut());
-        newest.filter(|frame| Some(frame.sp) == seen.own_sp).for_each(|frame| frame.sp = moment.top.sp);
+        let is_call_site =
+            std::mem::replace(&mut self.caller, seen.stack.callers().next()) == Some(moment.top);
+        let mut replies = Vec::new();
+        for (unwinder, Panel { claims, .. }) in self.unwinders.iter_mut().zip(&self.panels) {
+            let is_claimed =
+                claims.arches.contains(&seen.stop.process.arch) && (claims.every_instruction || is_call_site);
+            replies.push(if is_claimed {
+                ask(unwinder.as_mut(), &seen.stop, self.is_eager)?
+            } else {
+                Reply::Unclaimed
+            });
+        }
         // Other callers have been named as newest frames, unless they are older than the trace.
         if self.stops == 1 {
-            answers
-                .iter()
-                .flat_map(|answer| &answer.frames)
-                .for_each(|frame| self.names.note(&seen.stop, frame.pc));
+            let frames = replies.iter().filter_map(Reply::answer).flat_map(|answer| &answer.frames);
+            frames.for_each(|frame| self.names.note(&seen.stop, frame.pc));
         }
-        Ok(&self.waiting.push_back_mut((moment, answers)).1)
+        Ok(self.waiting.push_back_mut((moment, replies)).1.first().and_then(Reply::answer))
     }
 
     fn prepare(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
@@ -142,27 +154,32 @@ impl<'a> Judge<'a> {
     }
 
     /// Judges all but the latest `keep` stops, and those at which a function may be starting.
-    fn pronounce(&mut self, keep: usize) {
+    fn pronounce(&mut self, keep: usize) -> Result<(), Error> {
         let is_due = |moment: &Moment, later: usize| {
             let entering = moment.path.as_ref().and_then(|path| path.entering.as_ref());
             later >= keep
                 && (keep == 0 || later >= LONGEST_ENTRY || entering.is_none_or(|it| it.get().is_some()))
         };
         while let later @ 1.. = self.waiting.len()
-            && let Some((moment, answers)) =
+            && let Some((moment, replies)) =
                 self.waiting.pop_front_if(|(moment, _)| is_due(moment, later - 1))
         {
             self.handover += u64::from(moment.after.is_some());
             let moment = Rc::new(moment);
-            for (panel, answer) in self.panels.iter_mut().zip(answers) {
-                panel.judge(&moment, answer);
+            for ((panel, unwinder), reply) in self.panels.iter_mut().zip(&mut *self.unwinders).zip(replies) {
+                match reply {
+                    Reply::Given(answer) => panel.judge(&moment, answer),
+                    Reply::PutOff => panel.judge(&moment, unwinder.collect()?),
+                    Reply::Unclaimed => panel.pass_over(&moment),
+                }
             }
         }
+        Ok(())
     }
 
     /// Closes the score, with what the run has shown of older frames.
-    pub fn finish(&mut self, eras: &[Era], subject: &Subject<'_>) -> Vec<Graded> {
-        self.pronounce(0);
+    pub fn finish(&mut self, eras: &[Era], subject: &Subject<'_>) -> Result<Vec<Graded>, Error> {
+        self.pronounce(0)?;
         let panels = std::mem::take(&mut self.panels).into_iter().zip(&*self.unwinders);
         let grade = |(panel, unwinder): (Panel, &_)| {
             panel.close(eras, |panel, hindsight| {
@@ -170,7 +187,7 @@ impl<'a> Judge<'a> {
                 self.grade(panel, Box::as_ref(unwinder), subject, &describer)
             })
         };
-        panels.map(grade).collect()
+        Ok(panels.map(grade).collect())
     }
 
     fn grade(
@@ -260,11 +277,29 @@ impl<'a> Judge<'a> {
     }
 }
 
+/// What an unwinder has made of a stop so far.
+enum Reply {
+    Given(Answer),
+    PutOff,
+    Unclaimed,
+}
+
+impl Reply {
+    fn answer(&self) -> Option<&Answer> {
+        if let Self::Given(answer) = self { Some(answer) } else { None }
+    }
+}
+
 /// A panic is the unwinder's crash, and the run goes on.
-fn ask(unwinder: &mut dyn Unwinder, stop: &Stop<'_>) -> Answer {
-    catch_unwind(AssertUnwindSafe(|| unwinder.unwind(stop))).unwrap_or_else(|panic| {
+fn ask(unwinder: &mut dyn Unwinder, stop: &Stop<'_>, is_eager: bool) -> Result<Reply, Error> {
+    let submitted = catch_unwind(AssertUnwindSafe(|| unwinder.submit(stop))).unwrap_or_else(|panic| {
         let message =
             panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Answer { end: End::Crashed(message.unwrap_or("a panic").into()), ..Answer::default() }
+        Ok(Some(Answer { end: End::Crashed(message.unwrap_or("a panic").into()), ..Answer::default() }))
+    });
+    Ok(match submitted? {
+        Some(answer) => Reply::Given(answer),
+        None if is_eager => Reply::Given(unwinder.collect()?),
+        None => Reply::PutOff,
     })
 }

@@ -9,13 +9,15 @@ use framecheck_trace::{Era, Stack};
 
 use super::compare::{Claim, Finding, Hindsight, compare};
 use super::{Aspect, LogicalCounts, Verdict, path};
-use crate::unwinder::{Answer, End, Logical};
+use crate::unwinder::{Answer, Claims, End, Logical};
 
 /// The truth at one stop.
 pub(super) struct Moment {
     /// From 1.
     pub number: u64,
     pub top: Frame,
+    /// The stack pointer that the running code keeps apart from the machine's.
+    pub own_sp: Option<u64>,
     pub callers: Stack,
     /// The other callers that are right, during a handover.
     pub after: Option<Stack>,
@@ -61,6 +63,7 @@ impl Group {
 
 #[derive(Default)]
 pub(super) struct Panel {
+    pub claims: Claims,
     pub groups: HashMap<(u64, Aspect, Verdict), Group>,
     /// By claim, then by instruction.
     open: HashMap<Claim, HashMap<u64, Group>>,
@@ -70,16 +73,32 @@ pub(super) struct Panel {
 }
 
 impl Panel {
-    pub fn judge(&mut self, moment: &Rc<Moment>, answer: Answer) {
-        let mut finding = compare(moment.top, &moment.callers, &answer);
+    pub fn new(claims: Claims) -> Self {
+        Self { claims, ..Self::default() }
+    }
+
+    /// Counts a stop at which the unwinder was not asked.
+    pub fn pass_over(&mut self, moment: &Moment) {
+        let group = self.groups.entry((moment.top.pc, Aspect::Frames, Verdict::Unclaimed));
+        group.or_insert(Group { stops: 0, first: None }).stops += 1;
+        self.inlined.add(None);
+        self.values.add(None);
+    }
+
+    pub fn judge(&mut self, moment: &Rc<Moment>, mut answer: Answer) {
+        // Where a runtime has a stack pointer of its own, the newest frame may give either.
+        if let Some(newest) = answer.frames.first_mut().filter(|frame| Some(frame.sp) == moment.own_sp) {
+            newest.sp = moment.top.sp;
+        }
+        let mut finding = compare(moment.top, &moment.callers, &answer, self.claims.caller_sp);
         let mut moment = moment.clone();
         if let Some(after) = &moment.after.clone() {
             if !matches!(finding, Finding::Settled(Verdict::Exact)) {
                 moment = Rc::new(moment.renumbered_for(after));
             }
-            finding = finding.or(compare(moment.top, after, &answer));
+            finding = finding.or(compare(moment.top, after, &answer, self.claims.caller_sp));
         }
-        if moment.is_damaged && !matches!(answer.end, End::Crashed(_)) {
+        if moment.is_damaged && !matches!(answer.end, End::Crashed(_) | End::TimedOut) {
             let is_exact = matches!(finding, Finding::Settled(Verdict::Exact));
             finding = Finding::Settled(if is_exact { Verdict::Exact } else { Verdict::Unknown });
         }
@@ -92,7 +111,10 @@ impl Panel {
                 .and_then(|given| path::agrees(truth, given.path.as_deref().unwrap_or_default())),
             None => given.and_then(|given| agrees(&moment.logical.scopes, &given.scopes)),
         };
-        let values = given.and_then(|given| agrees(&moment.logical.values, &given.values));
+        let inlined = inlined.filter(|_| self.claims.inlined);
+        let values = given
+            .filter(|_| self.claims.values)
+            .and_then(|given| agrees(&moment.logical.values, &given.values));
         self.inlined.add(inlined);
         self.values.add(values);
 

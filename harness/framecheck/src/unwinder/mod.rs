@@ -3,13 +3,15 @@
 mod arm_heuristic;
 mod core;
 mod frame_pointer;
+mod plug_in;
 
-use framecheck_recording::{Frame, Stop};
+pub use framecheck_recording::{Arch, Frame, Memory, Module, Process, Registers, Stop};
 
 use self::arm_heuristic::ArmHeuristic;
 pub use self::core::{Core, Target};
 use self::frame_pointer::FramePointer;
 
+pub use self::plug_in::PlugIn;
 use crate::Error;
 
 /// No answer needs more frames than this. An unwinder that finds more is in a
@@ -20,6 +22,11 @@ pub(crate) const MOST_FRAMES: usize = 1 << 20;
 pub trait Unwinder {
     /// Its name in results.
     fn name(&self) -> &str;
+
+    /// What it is to be judged on. By default, that is everything.
+    fn claims(&self) -> Claims {
+        Claims::default()
+    }
 
     /// Called ahead of the first stop, and of each at which the loaded files have changed.
     ///
@@ -35,9 +42,52 @@ pub trait Unwinder {
     /// The stack at `stop`.
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer;
 
+    /// As [`Unwinder::unwind`], but it may return `None`, and answer by [`Unwinder::collect`].
+    ///
+    /// # Errors
+    /// Fails if it can take no more stops, which ends the run.
+    fn submit(&mut self, stop: &Stop<'_>) -> Result<Option<Answer>, Error> {
+        Ok(Some(self.unwind(stop)))
+    }
+
+    /// The oldest answer that it has put off.
+    ///
+    /// # Errors
+    /// As [`Unwinder::submit`].
+    fn collect(&mut self) -> Result<Answer, Error> {
+        Err(Error::Harness(format!("{} has put off an answer that it cannot give", self.name())))
+    }
+
     /// The rule by which it finds the caller at `stop`, for people to read.
     fn explain(&mut self, _stop: &Stop<'_>) -> String {
         String::new()
+    }
+}
+
+/// What an unwinder says that it can do. Any other stop is `unclaimed`, and it is not asked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claims {
+    /// The instruction sets.
+    pub arches: Vec<Arch>,
+    /// If not, it claims only call sites: the stops at which a call has just returned.
+    pub every_instruction: bool,
+    /// If not, only its pcs are compared.
+    pub caller_sp: bool,
+    /// If not, its logical frames are unjudged.
+    pub inlined: bool,
+    /// The same for recorded values.
+    pub values: bool,
+}
+
+impl Default for Claims {
+    fn default() -> Self {
+        Self {
+            arches: Arch::ALL.into(),
+            every_instruction: true,
+            caller_sp: true,
+            inlined: true,
+            values: true,
+        }
     }
 }
 
@@ -51,6 +101,8 @@ pub enum End {
     Stopped(String),
     /// It crashed.
     Crashed(String),
+    /// It gave no answer in time.
+    TimedOut,
 }
 
 /// A logical frame, as the runtime's metadata identifies it.

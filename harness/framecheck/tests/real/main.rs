@@ -8,6 +8,7 @@ mod dart_tables;
 mod inline_records;
 mod java;
 mod jdk;
+mod plug_ins;
 mod programs;
 mod pypy;
 mod pypy_stack;
@@ -29,5 +30,6 @@ fn main() {
     dart_tables::add(&mut trials);
     pypy::add(&mut trials);
     pypy_stack::add(&mut trials);
+    plug_ins::add(&mut trials);
     trials.run()
 }
