@@ -61,6 +61,14 @@ const DART_SHAPES: [(&str, &[&str], bool); 6] = [
     ("suspension/resume", &["generator", "stub Suspend", "stub Re"], false),
 ];
 
+/// The same for PyPy.
+const PYPY_SHAPES: [(&str, &[&str], bool); 4] = [
+    ("traces/guard", &["loop main", "stub"], true),
+    ("traces/bridge-lazy", &["patch", "bridge"], true),
+    ("traces/out-of-line", &["loop callee", "stub"], true),
+    ("code/retargeted", &["callback", "patch"], true),
+];
+
 /// The core, with every rule found afresh or every rule in its cache.
 struct Tempered {
     core: Core,
@@ -131,8 +139,11 @@ fn shape(name: &str, arch: Arch, dialect: &Dialect) -> Option<&'static [&'static
     if dialect.runtime == "llvm" {
         return (SHAPES.contains(&name) || ARM_SHAPES.contains(&(name, arch))).then_some(&[""]);
     }
-    let (shapes, usual) =
-        if dialect.runtime == "dart" { (&DART_SHAPES[..], "3") } else { (&HOTSPOT_SHAPES[..], "17") };
+    let (shapes, usual) = match dialect.runtime {
+        "dart" => (&DART_SHAPES[..], "3"),
+        "pypy" => (&PYPY_SHAPES[..], "7.3"),
+        _ => (&HOTSPOT_SHAPES[..], "17"),
+    };
     let (_, starts, varies) = shapes.iter().find(|(case, ..)| *case == name)?;
     (*varies || dialect.version == usual).then_some(starts)
 }
@@ -215,6 +226,37 @@ fn control_fails_in_frameless_dart(arch: Arch, dialect: &'static Dialect) {
     );
 }
 
+/// A trace keeps a heap address in the frame pointer. Ahead of the instruction that puts it there
+/// and after the one that takes it out, the control skips the trace's caller.
+fn control_fails_in_traces(arch: Arch, dialect: &'static Dialect) {
+    let run = run_with("frame-pointer", "traces/entered", arch, dialect);
+    let (wrong, lost) =
+        (judged(&run, "hot loop hot", Verdict::Wrong), judged(&run, "hot loop hot", Verdict::Truncated));
+    let (first, takes_jitframe, last) = match arch {
+        Arch::X86_64 => ("sub rsp, 0xb8", "mov rbp, rdi", "ret"),
+        Arch::Aarch64 => ("stp x30, x29, [sp, #-0x50]!", "mov x29, x0", "ret"),
+        Arch::Arm => ("push {r1, r4, r5, r6, r7, r8, sb, sl, fp, lr}", "mov fp, r0", "mov fp, r0"),
+    };
+    assert!(judged(&run, "hot loop hot", Verdict::Exact).is_empty() && lost.len() > 30);
+    assert_eq!((wrong[0], wrong[wrong.len() - 1]), (first, last));
+    assert!(wrong.contains(&takes_jitframe));
+    assert!(judged(&run, "dispatch_main", Verdict::Exact).len() > 5);
+}
+
+/// vmprof keeps only the oldest 384 functions of a block, and has room for 509 in all.
+fn inlines_deeply(levels: usize, arch: Arch, dialect: &'static Dialect) {
+    let names = Vec::from_iter((1..levels).map(|level| format!("f{level}")));
+    let opening = String::from_iter(names.iter().map(|name| format!("inline {name} {{ ")));
+    let text = format!(
+        "fn main {{ {opening} work 1; call leaf {} }}\nfn leaf {{ work 1 }}",
+        "}".repeat(names.len())
+    );
+    let run = run_exactly("deep", &Case::parse("deep", &text).unwrap(), arch, dialect);
+    let path = Vec::from_iter(names.into_iter().rev()).join(" ");
+    assert!(run.work_stacks[0].0.contains(&format!("[{path} main]")), "{}", run.work_stacks[0].0);
+    assert!(run.work_stacks[1].0.contains(&format!("[leaf {path} main]")), "{}", run.work_stacks[1].0);
+}
+
 /// The guesses fit small frames, and stubs that have none. They are wrong where a frame
 /// pointer is set, where the size of a frame needs a rotated constant, and where an
 /// exception's return address is not in the link register.
@@ -247,8 +289,10 @@ fn control_fails_outside_frame_records(arch: Arch, dialect: &'static Dialect) {
 
 fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'static Dialect) {
     let is_emulated = arch != Arch::HOST || support::runner().is_some();
-    let is_newest =
-        matches!((dialect.runtime, dialect.version), ("llvm", _) | ("hotspot", "25") | ("dart", "3"));
+    let is_newest = matches!(
+        (dialect.runtime, dialect.version),
+        ("llvm" | "pypy", _) | ("hotspot", "25") | ("dart", "3")
+    );
     // A cross build emulates the whole harness, which makes each trial several times as slow.
     let is_slow = support::runner().is_some() && dialect.runtime != "llvm";
     let is_optional = is_slow || (is_emulated && !is_newest);
@@ -268,8 +312,13 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
     let control = match dialect.runtime {
         "llvm" => control_fails_outside_frame_records,
         "dart" => control_fails_in_frameless_dart,
+        "pypy" => control_fails_in_traces,
         _ => control_fails_in_compiled_java,
     };
+    for levels in [383, 384, 385, 1000].into_iter().filter(|_| dialect.runtime == "pypy") {
+        let name = format!("{arch}::{dialect}::{levels}-levels-of-inlining");
+        trials.add_for(arch, name, &[], move || inlines_deeply(levels, arch, dialect));
+    }
     trials.add_for(arch, format!("{arch}::{dialect}::control"), &[], move || control(arch, dialect));
     if (arch, dialect.runtime, dialect.version) == (Arch::Arm, "hotspot", "17") {
         trials
@@ -279,8 +328,9 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
 
 fn main() {
     let (mut trials, cases) = (Trials::default(), built_in_cases());
-    let mut shapes =
-        SHAPES.into_iter().chain(HOTSPOT_SHAPES.iter().chain(&DART_SHAPES).map(|(case, ..)| *case));
+    let mut shapes = SHAPES
+        .into_iter()
+        .chain(HOTSPOT_SHAPES.iter().chain(&DART_SHAPES).chain(&PYPY_SHAPES).map(|(case, ..)| *case));
     assert!(shapes.all(|shape| cases.iter().any(|case| case.name == shape)));
     for arch in Arch::ALL {
         DIALECTS.iter().for_each(|dialect| add_cell(&mut trials, &cases, arch, dialect));

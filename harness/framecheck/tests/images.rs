@@ -12,7 +12,7 @@ use framecheck_native::Module;
 use framecheck_recording::{Arch, Frame, Image, Stop};
 use framecheck_synth::{Case, DIALECTS};
 use framecheck_trace::{Error, Seen, Stepper, step_image};
-use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
+use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SectionKind, SymbolKind};
 use support::{built_in, llvm_cases, run_on_host};
 
 fn image(case: &Case) -> Image {
@@ -110,6 +110,43 @@ fn cached_rules_do_not_outlive_their_code() {
             assert!(run_on_host(&case, Kept(Arc::clone(&core))).outcomes[0].passed(), "{}", file.name);
         }
     }
+}
+
+/// An adapter gets no help from the file that a stripped libpypy would not give.
+#[test]
+fn pypys_library_has_no_symbol_for_its_data_and_no_segment_for_its_traces() {
+    let dialect = DIALECTS.iter().find(|it| it.runtime == "pypy").unwrap();
+    for arch in Arch::ALL {
+        let image = dialect.build(&built_in("code/reuse"), arch).unwrap().image;
+        let file = object::File::parse(&*image.process.modules[0].file).unwrap();
+        let exports = Vec::from_iter(file.dynamic_symbols().map(|symbol| symbol.name().unwrap()));
+        assert_eq!(exports, ["rpython_startup_code", "vmprof_enter_signal", "vmprof_exit_signal"]);
+        assert_eq!(
+            Vec::from_iter(file.segments().map(|it| it.address())),
+            [image.text.address, image.data.address]
+        );
+        assert!(file.symbols().all(|symbol| image.text.range().contains(&symbol.address())));
+        assert!(
+            image.instructions.iter().filter(|it| image.code.range().contains(&it.address)).count() > 100
+        );
+    }
+}
+
+/// The unwinders see what the image has written there, and none of the stepper's traps.
+#[test]
+fn reused_code_changes_at_one_address_and_changes_back() {
+    let dialect = DIALECTS.iter().find(|it| it.runtime == "pypy").unwrap();
+    let image = dialect.build(&built_in("code/reuse"), Arch::HOST).unwrap().image;
+    let (last, mut versions) = (&image.rewrites[image.rewrites.len() - 1], Vec::new());
+    let first = image.code.slice(last.range.start, (last.range.end - last.range.start) as usize).unwrap();
+    each_stop(&image, |seen| {
+        if image.rewrites.iter().any(|rewrite| rewrite.ends == seen.stop.registers.pc) {
+            let mut bytes = vec![0; first.len()];
+            seen.stop.memory.read(last.range.start, &mut bytes).unwrap();
+            versions.push(bytes == first);
+        }
+    });
+    assert_eq!(versions, [false, false, true]);
 }
 
 /// An adapter gets no help from the file that libjvm.so would not give.

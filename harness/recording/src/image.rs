@@ -55,16 +55,37 @@ pub struct Instruction {
     pub thumb: bool,
 }
 
-/// A program that needs no library. Its process has one module: an ELF
-/// executable that loads the same segments.
+/// A stretch of the run in which the program overwrites some of its own code.
+#[derive(Clone, Debug)]
+pub struct Rewrite {
+    /// The instruction with which it starts.
+    pub starts: u64,
+    /// The first instruction after it. None of [`Image::code`] runs in between.
+    pub ends: u64,
+    /// The addresses that it writes to.
+    pub range: Range<u64>,
+    /// The instructions that start there afterwards, in address order.
+    pub instructions: Vec<Instruction>,
+}
+
+/// A program that needs no library. Its process has one module.
 #[derive(Clone, Debug)]
 pub struct Image {
     /// What unwinders attach to.
     pub process: Arc<Process>,
+    /// An ELF executable that loads all its segments. It is the module's file too, unless
+    /// the image has a heap.
+    pub executable: Arc<[u8]>,
     /// Code and metadata. The program does not write here.
     pub text: Segment,
     /// Variables.
     pub data: Segment,
+    /// Data that belongs to no module, as if from `malloc`. It may be empty.
+    pub heap: Segment,
+    /// The same for code, which the program may overwrite.
+    pub code: Segment,
+    /// Where it does so.
+    pub rewrites: Vec<Rewrite>,
     /// The stack's addresses.
     pub stack: Range<u64>,
     /// While the stack pointer has this value, this other register bounds the live stack.
@@ -73,7 +94,7 @@ pub struct Image {
     pub start: Registers,
     /// The instruction that ends the process. It is the last stop.
     pub last: u64,
-    /// Every instruction, in address order.
+    /// Every instruction that is there at the start, in address order.
     pub instructions: Vec<Instruction>,
     /// Return addresses with which to poison dead stack.
     pub decoys: Vec<u64>,
@@ -84,4 +105,10 @@ pub struct Image {
 impl Image {
     /// Every image lies within these addresses.
     pub const ADDRESSES: Range<u64> = 0x1000_0000..0x3000_0000;
+
+    /// The lower end of the live stack, not counting a red zone.
+    pub fn stack_pointer(&self, registers: &Registers) -> u64 {
+        let sp = registers.general[self.process.arch.sp()];
+        self.parked_sp.filter(|(parked, _)| *parked == sp).map_or(sp, |(_, other)| registers.general[other])
+    }
 }

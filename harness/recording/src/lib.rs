@@ -12,6 +12,6 @@ pub mod protocol;
 mod stop;
 
 pub use arch::Arch;
-pub use image::{Image, Instruction, Segment};
+pub use image::{Image, Instruction, Rewrite, Segment};
 pub use path::{Activation, CallPath};
 pub use stop::{DartCache, Frame, Memory, Module, Process, RecordKind, Regions, Registers, Stop};

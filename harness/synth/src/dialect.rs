@@ -4,7 +4,7 @@ use std::fmt;
 
 use framecheck_recording::{Arch, Image};
 
-use crate::{Case, CaseError, Witness, dart, hotspot, llvm};
+use crate::{Case, CaseError, Witness, dart, hotspot, llvm, pypy};
 
 /// A case, made into a program.
 #[derive(Clone, Debug)]
@@ -38,6 +38,7 @@ pub static DIALECTS: &[Dialect] = &[
     dart::OF_2018,
     dart::DART_2,
     dart::DART_3,
+    pypy::DIALECT,
 ];
 
 impl Dialect {

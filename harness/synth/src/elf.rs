@@ -3,6 +3,7 @@
 //! The addresses are fixed and fit 32 bits, so an image is the same on any
 //! host and under any stepper.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -21,18 +22,28 @@ use crate::case::Survey;
 const PAGE: u64 = 0x1_0000;
 /// Room for the ELF and program headers.
 const HEADERS: u64 = 0x200;
-pub(crate) const TEXT_ADDRESS: u64 = Image::ADDRESSES.start + HEADERS;
+const FILE_ADDRESS: u64 = Image::ADDRESSES.start;
+pub(crate) const TEXT_ADDRESS: u64 = FILE_ADDRESS + HEADERS;
 pub(crate) const DATA_ADDRESS: u64 = Image::ADDRESSES.start.midpoint(STACK_END);
+pub(crate) const CODE_ADDRESS: u64 = Image::ADDRESSES.start.midpoint(DATA_ADDRESS);
+pub(crate) const HEAP_ADDRESS: u64 = CODE_ADDRESS.midpoint(DATA_ADDRESS);
 pub(crate) const EXIDX: &str = ".ARM.exidx";
 const STACK_END: u64 = Image::ADDRESSES.end;
 /// The most stack that leaves room for the data.
 pub(crate) const LARGEST_STACK: u64 = (STACK_END - DATA_ADDRESS) / 4 * 3;
 /// Stack above the first frame, and below the deepest.
 const STACK_MARGIN: u64 = 256;
+pub(crate) const FIRST_SP: u64 = STACK_END - STACK_MARGIN;
 
 /// The addresses of the stack for a run with these needs.
 pub(crate) fn stack_for(survey: Survey) -> Range<u64> {
     STACK_END - (survey.stack + 2 * STACK_MARGIN).next_multiple_of(4096)..STACK_END
+}
+
+/// Those of `notes` that may run.
+pub(crate) fn instructions(notes: &[Note]) -> impl Iterator<Item = Instruction> {
+    let live = notes.iter().filter(|note| !note.role.is_dead());
+    live.map(|note| Instruction { address: note.address, length: note.length as u8, thumb: note.thumb })
 }
 
 /// A function symbol.
@@ -50,6 +61,11 @@ pub(crate) struct Linker {
     /// Sections that are only in the file.
     pub unloaded: Vec<(&'static str, Vec<u8>)>,
     pub data: Vec<u8>,
+    /// What is mapped at [`CODE_ADDRESS`] and [`HEAP_ADDRESS`], outside the module.
+    pub code: Vec<u8>,
+    pub heap: Vec<u8>,
+    /// The functions that are dynamic symbols too.
+    pub exports: &'static [&'static str],
     /// The exported variables.
     pub variables: Vec<(String, Range<u64>)>,
     /// The first is where the process starts, and ends with its exit.
@@ -62,18 +78,20 @@ pub(crate) struct Linker {
 impl Linker {
     /// Starts with `code`, which was assembled for [`TEXT_ADDRESS`].
     pub fn new(arch: Arch, code: &[u8]) -> Self {
-        let (data, variables, symbols, record_kinds, return_addresses) = Default::default();
         let mut linker = Self {
             arch,
             text: Vec::new(),
             sections: Vec::new(),
             unloaded: Vec::new(),
-            data,
-            variables,
-            symbols,
-            record_kinds,
+            data: Vec::new(),
+            code: Vec::new(),
+            heap: Vec::new(),
+            exports: &[],
+            variables: Vec::new(),
+            symbols: Vec::new(),
+            record_kinds: Vec::new(),
             dart_caches: Vec::new(),
-            return_addresses,
+            return_addresses: Vec::new(),
         };
         linker.add_section(".text", code);
         linker
@@ -93,11 +111,15 @@ impl Linker {
 
     pub fn link(mut self, notes: &[Note], survey: Survey) -> Result<Image, object::build::Error> {
         self.data.resize(self.data.len().max(1).next_multiple_of(16), 0);
+        // Memory is mapped in whole pages, and an unwinder may read ahead within one.
+        for mapped in [&mut self.code, &mut self.heap] {
+            mapped.resize(mapped.len().next_multiple_of(4096), 0);
+        }
         let stack = stack_for(survey);
-        let module = Module { name: "image".into(), file: self.file(&stack)?.into(), bias: 0 };
-        let instructions: Vec<_> = (notes.iter().filter(|note| !note.role.is_dead()))
-            .map(|note| Instruction { address: note.address, length: note.length as u8, thumb: note.thumb })
-            .collect();
+        let executable: Arc<[u8]> = self.file(Some(&stack))?.into();
+        let file = if self.heap.is_empty() { executable.clone() } else { self.file(None)?.into() };
+        let module = Module { name: "image".into(), file, bias: 0 };
+        let instructions: Vec<_> = instructions(notes).collect();
         let start_up = &self.symbols[0].range;
         let last =
             instructions.iter().map(|it| it.address).take_while(|address| *address < start_up.end).last();
@@ -111,6 +133,10 @@ impl Linker {
                 dart_caches: self.dart_caches,
                 regions: None,
             }),
+            executable,
+            heap: Segment { address: HEAP_ADDRESS, bytes: self.heap },
+            code: Segment { address: CODE_ADDRESS, bytes: self.code },
+            rewrites: Vec::new(),
             text: Segment { address: TEXT_ADDRESS, bytes: self.text },
             data: Segment { address: DATA_ADDRESS, bytes: self.data },
             stack,
@@ -129,16 +155,17 @@ impl Linker {
         for (index, value) in registers.general[..self.arch.registers()].iter_mut().enumerate() {
             let noise = random.next_u64() >> (64 - 8 * self.arch.word());
             *value = match index % 3 {
-                0 => STACK_END - STACK_MARGIN + noise % 8 * 16,
+                0 => FIRST_SP + noise % 8 * 16,
                 1 => self.return_addresses[index % self.return_addresses.len()],
                 _ => noise,
             };
         }
-        registers.general[self.arch.sp()] = STACK_END - STACK_MARGIN;
+        registers.general[self.arch.sp()] = FIRST_SP;
         registers
     }
 
-    fn file(&self, stack: &Range<u64>) -> Result<Vec<u8>, object::build::Error> {
+    /// With a stack, the file loads the whole image. Without, it has only what a library would.
+    fn file(&self, stack: Option<&Range<u64>>) -> Result<Vec<u8>, object::build::Error> {
         let mut builder = Builder::new(Endianness::Little, self.arch.word() == 8);
         builder.header.e_type = elf::ET_EXEC;
         builder.header.e_machine = match self.arch {
@@ -152,36 +179,19 @@ impl Linker {
         builder.header.e_entry = self.symbols[0].range.start;
         builder.header.e_phoff = builder.file_header_size();
 
-        let text = (self.sections.iter())
-            .map(|(name, range)| {
-                let flags =
-                    if *name == ".text" { elf::SHF_ALLOC | elf::SHF_EXECINSTR } else { elf::SHF_ALLOC };
-                let data = SectionData::Data(self.text[range.clone()].into());
-                add_loaded(
-                    &mut builder,
-                    name,
-                    flags,
-                    TEXT_ADDRESS + range.start as u64,
-                    HEADERS + range.start as u64,
-                    data,
-                )
-            })
-            .collect::<Vec<_>>();
-        let (writable, offset) =
-            (elf::SHF_ALLOC | elf::SHF_WRITE, (HEADERS + self.text.len() as u64).next_multiple_of(PAGE));
-        let data = add_loaded(
-            &mut builder,
-            ".data",
-            writable,
-            DATA_ADDRESS,
-            offset,
-            SectionData::Data(self.data[..].into()),
-        );
-        let empty = SectionData::UninitializedData(stack.end - stack.start);
-        let stack = add_loaded(&mut builder, ".stack", writable, stack.start, stack.start % PAGE, empty);
+        let mut text = Vec::from_iter(self.sections.iter().map(|(name, range)| {
+            let flags = if *name == ".text" { elf::SHF_ALLOC | elf::SHF_EXECINSTR } else { elf::SHF_ALLOC };
+            let (address, data) = (TEXT_ADDRESS + range.start as u64, self.text[range.clone()].into());
+            add_loaded(&mut builder, name, flags, address, address - FILE_ADDRESS, SectionData::Data(data))
+        }));
+        let text_end = self.add_exports(&mut builder, &mut text);
+        let mut loads = self.add_writable(&mut builder, text_end - FILE_ADDRESS, stack);
+        let data = loads[&DATA_ADDRESS].1[0];
+        loads.insert(TEXT_ADDRESS, (elf::PF_X, text.clone()));
         builder.set_section_sizes();
-        let loads = [(elf::PF_X, text.clone()), (elf::PF_W, vec![data]), (elf::PF_W, vec![stack])];
-        let mut segments = Vec::from(loads.map(|(flags, sections)| (elf::PT_LOAD, flags, PAGE, sections)));
+        let mut segments = Vec::from_iter(
+            loads.into_values().map(|(flags, sections)| (elf::PT_LOAD, flags, PAGE, sections)),
+        );
         if let Some(index) = builder.sections.iter_mut().find(|section| section.name == EXIDX.into()) {
             (index.sh_type, index.sh_link_section) = (elf::SHT_ARM_EXIDX, Some(text[0]));
             segments.push((elf::PT_ARM_EXIDX, elf::PF_R, 4, vec![index.id()]));
@@ -198,6 +208,59 @@ impl Linker {
         let mut file = Vec::new();
         builder.write(&mut file)?;
         Ok(file)
+    }
+
+    /// Adds the dynamic symbols to `text`, if there are any, and returns where that then ends.
+    fn add_exports<'a>(&'a self, builder: &mut Builder<'a>, text: &mut Vec<SectionId>) -> u64 {
+        let mut end = self.next_address();
+        if self.exports.is_empty() {
+            return end;
+        }
+        for function in self.symbols.iter().filter(|it| self.exports.contains(&it.name.as_str())) {
+            let symbol = builder.dynamic_symbols.add();
+            (symbol.name, symbol.section) = (function.name.as_str().into(), Some(text[0]));
+            symbol.set_st_info(elf::STB_GLOBAL, elf::STT_FUNC);
+            (symbol.st_value, symbol.st_size) =
+                (function.range.start, function.range.end - function.range.start);
+        }
+        for (name, kind, data, size) in [
+            (".dynsym", elf::SHT_DYNSYM, SectionData::DynamicSymbol, builder.dynamic_symbol_size()),
+            (".dynstr", elf::SHT_STRTAB, SectionData::DynamicString, builder.dynamic_string_size()),
+        ] {
+            let section = add_loaded(builder, name, elf::SHF_ALLOC, end, end - FILE_ADDRESS, data);
+            builder.sections.get_mut(section).sh_type = kind;
+            text.push(section);
+            end += size.next_multiple_of(16);
+        }
+        end
+    }
+
+    /// Adds the writable sections to the file from `offset` on. Each is a segment.
+    fn add_writable<'a>(
+        &'a self,
+        builder: &mut Builder<'a>,
+        mut offset: u64,
+        stack: Option<&Range<u64>>,
+    ) -> BTreeMap<u64, (elf::ProgramFlags, Vec<SectionId>)> {
+        let (writable, mut loads) = (elf::SHF_ALLOC | elf::SHF_WRITE, BTreeMap::new());
+        let mapped = [
+            (".code", CODE_ADDRESS, &self.code, elf::PF_W | elf::PF_X),
+            (".heap", HEAP_ADDRESS, &self.heap, elf::PF_W),
+        ];
+        let mapped = mapped.into_iter().filter(|(_, _, bytes, _)| stack.is_some() && !bytes.is_empty());
+        for (name, address, bytes, flags) in mapped.chain([(".data", DATA_ADDRESS, &self.data, elf::PF_W)]) {
+            offset = offset.next_multiple_of(PAGE);
+            let section =
+                add_loaded(builder, name, writable, address, offset, SectionData::Data(bytes[..].into()));
+            loads.insert(address, (flags, vec![section]));
+            offset += bytes.len() as u64;
+        }
+        if let Some(stack) = stack {
+            let empty = SectionData::UninitializedData(stack.end - stack.start);
+            let section = add_loaded(builder, ".stack", writable, stack.start, stack.start % PAGE, empty);
+            loads.insert(stack.start, (elf::PF_W, vec![section]));
+        }
+        loads
     }
 
     fn add_unloaded<'a>(&'a self, builder: &mut Builder<'a>) {

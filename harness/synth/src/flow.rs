@@ -72,6 +72,9 @@ pub(crate) trait Flow {
         false
     }
 
+    /// Adds what each round of a `loop` starts with.
+    fn begin_round(&mut self, _statement: &Statement, _counter: Counter) {}
+
     fn emit(&mut self, op: Op) {
         self.program().emit(op);
     }
@@ -117,6 +120,7 @@ pub(crate) trait Flow {
             store.iter().for_each(|op| self.emit(op.clone()));
         }
         self.emit(Op::Label(again));
+        self.begin_round(statement, counter);
         self.block(statement.action.blocks()[0])?;
         if self.happens(statement, Event::Ends) {
             self.at_line(statement.line);

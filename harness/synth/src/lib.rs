@@ -17,8 +17,10 @@ mod exidx;
 mod flow;
 mod hotspot;
 mod llvm;
+mod native;
+mod pypy;
 mod witness;
 
 pub use case::{Case, CaseError, Interpreter, LogicalFrame, Name};
 pub use dialect::{Built, DIALECTS, Dialect};
-pub use witness::{Bytecode, Expected, Note, Position, Role, Safepoint, Witness};
+pub use witness::{Bytecode, Change, Expected, Note, Placement, Position, Role, Safepoint, Witness};

@@ -1,6 +1,7 @@
 //! The source map of an image. No unwinder sees it.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use crate::{LogicalFrame, Name};
 
@@ -23,12 +24,29 @@ pub enum Role {
     Deoptimises,
     /// The first instruction after the runtime has filled those frames in.
     Unpacked,
+    /// It changes the call path.
+    Changes(Change),
     /// It stands where a path that the case never takes would begin.
     Trap,
     /// Filler between functions. It never runs.
     Padding,
     /// Constants among the code. They never run.
     Data,
+}
+
+/// What an instruction does to the newest activation, in an image that has a call path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// It makes a new one, of the function with this [`Position::id`].
+    Calls(u32),
+    /// It puts the function on the shadow stack.
+    Links,
+    /// It takes it off again, for good.
+    Unlinks,
+    /// The function has done all that it will, by the time that this instruction starts.
+    Finishes,
+    /// It leaves the function's own code.
+    Leaves,
 }
 
 impl Role {
@@ -51,6 +69,8 @@ pub struct Note {
     pub line: u32,
     /// After it, this held value is in this register.
     pub puts: Option<(u32, usize)>,
+    /// How many of its logical frames, from the most deeply inlined on, the metadata lacks here.
+    pub uncarried: u16,
     pub(crate) scope: Option<usize>,
     pub(crate) thumb: bool,
 }
@@ -101,11 +121,41 @@ pub struct Safepoint {
     pub values: Vec<Expected>,
 }
 
-/// What each instruction of an image means.
+/// Where some code runs. Several pieces of code may take turns at one address, so the witness
+/// knows each by a home that is only its own.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// The addresses of its notes.
+    pub home: Range<u64>,
+    /// Where the first of them runs.
+    pub address: u64,
+    /// It is in place once control reaches this instruction, or else from the start.
+    pub from: Option<u64>,
+}
+
+impl Placement {
+    /// The home of `address`, if that is in this code.
+    pub fn home_of(&self, address: u64) -> Option<u64> {
+        Some(self.home.start + address.checked_sub(self.address)?).filter(|home| *home < self.home.end)
+    }
+
+    /// The reverse of [`Placement::home_of`].
+    pub fn address_of(&self, home: u64) -> Option<u64> {
+        self.home.contains(&home).then(|| self.address + (home - self.home.start))
+    }
+}
+
+/// What each instruction of an image means. Code with a [`Placement`] goes by its home.
 #[derive(Clone, Debug, Default)]
 pub struct Witness {
     /// Every instruction and dead piece, in address order.
     pub notes: Vec<Note>,
+    /// Of two that are in place from the start, the later covers the earlier.
+    pub placements: Vec<Placement>,
+    /// Whether logical frames are judged as one call path, and not by machine frame.
+    pub has_call_path: bool,
+    /// Names for code that neither a symbol nor the metadata names, in address order.
+    pub(crate) names: Vec<(Range<u64>, String)>,
     pub(crate) scopes: Vec<Scope>,
     /// By address, and by whether that is a return address.
     pub(crate) safepoints: HashMap<(u64, bool), Safepoint>,
@@ -140,6 +190,12 @@ impl Witness {
             let Scope { name, id, .. } = self.scopes[scope];
             Position { frame: LogicalFrame { name, line }, id }
         })
+    }
+
+    /// The name and start of the code at `address`, if only the witness has a name for it.
+    pub fn name(&self, address: u64) -> Option<(String, u64)> {
+        let (range, name) = self.names.get(self.names.partition_point(|(range, _)| range.end <= address))?;
+        range.contains(&address).then(|| (name.clone(), range.start))
     }
 
     /// The bytecode at `address`.

@@ -52,6 +52,21 @@ fn mistakes_about_tiers_and_exceptions_are_named_at_their_lines() {
 }
 
 #[test]
+fn mistakes_about_compiling_and_freeing_are_named_at_their_lines() {
+    refuses("fn main {\n  compile f\n}\nfn f", 2, "`f` has code already");
+    refuses("fn main {\n  free f\n  free f\n}\nfn f", 3, "`f` has no code to free");
+    refuses("fn main { call f }\nfn f {\n  free main\n}", 3, "`main` is running the code");
+    refuses("fn main {\n  free f\n}\nfn f tier=native", 2, "`f` is native");
+    refuses("fn main {\n  compile g\n}\nfn f\nfn g tier=interpreted reuses=f", 2, "`f` still has its code");
+    refuses("fn main\nfn g reuses=main", 2, "needs `tier=interpreted`");
+    refuses("fn main\nfn g tier=interpreted reuses=g", 2, "an address of its own");
+    refuses("fn main tier=native\nfn g tier=interpreted reuses=main", 2, "native function cannot be reused");
+    refuses("fn main\nfn g tier=interpreted reuses=mian", 2, "no `fn` is named `mian`");
+    refuses("fn main tier=native {\n  bridge { }\n}", 2, "a native function cannot use `bridge`");
+    refuses("fn main { bridge {\n  loop 2 osr=1 { }\n} }", 2, "a `bridge` cannot use `osr`");
+}
+
+#[test]
 fn a_throw_lands_in_the_nearest_try_and_leaves_its_frames_behind() {
     let text = "fn main { try { inline a { call f } }; catch { work 1 } }\n\
         fn f { try { inline b { throw } }; catch { work 1; throw } }\n\
@@ -66,6 +81,8 @@ fn what_a_dialect_cannot_express_is_named_and_never_built() {
         ("llvm", "fn main {\n  deoptimise\n}", "no interpreter"),
         ("hotspot", "fn main {\n  alloca 8\n}", "fixed size"),
         ("hotspot", long_method, "too long"),
+        ("dart", "fn main {\n  bridge { }\n}", "only a tracing JIT"),
+        ("pypy", "fn main {\n  alloca 8\n}", "fixed size"),
     ];
     for (runtime, text, reason) in obstacles {
         let case = Case::parse("test.kdl", text).unwrap();

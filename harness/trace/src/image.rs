@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::sync::Arc;
 
-use framecheck_recording::{Arch, Image, Memory, Process, Regions, Registers, Stop};
+use framecheck_recording::{Arch, Image, Memory, Process, Regions, Registers, Segment, Stop};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::Decoder;
@@ -54,7 +54,11 @@ pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Res
     let mut truth = Truth::new(image.process.arch)?;
     let regions = Regions {
         constant: image.text.range(),
-        variable: vec![image.data.range()],
+        variable: [&image.code, &image.heap, &image.data]
+            .map(Segment::range)
+            .into_iter()
+            .filter(|range| !range.is_empty())
+            .collect(),
         stack: image.stack.clone(),
     };
     let process = Arc::new(Process { regions: Some(regions), ..Process::clone(&image.process) });
@@ -74,13 +78,13 @@ pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Res
                 .permissions(Permissions::from_mode(0o700))
                 .tempfile()
                 .doing("make a file for the image")?;
-            file.write_all(&image.process.modules[0].file).doing("write the image")?;
+            file.write_all(&image.executable).doing("write the image")?;
             run_under(&mut GdbStub::start(image.process.arch, file.path(), &[])?, image, &mut sink)
         }
         Stepper::Ptrace => {
             let mut file =
                 File::from(memfd_create("image", MFdFlags::MFD_CLOEXEC).doing("make a file for the image")?);
-            file.write_all(&image.process.modules[0].file).doing("write the image")?;
+            file.write_all(&image.executable).doing("write the image")?;
             let mut debugger =
                 Ptrace::start(&mut Command::new(format!("/proc/self/fd/{}", file.as_raw_fd())))?;
             run_under(&mut debugger, image, &mut sink)

@@ -36,9 +36,7 @@ impl<'a> Reaper<'a> {
     /// register is still there. So that dies only when the function returns.
     pub fn dead(&mut self, registers: &Registers, memory: &dyn Memory) -> Range<u64> {
         let (arch, stack) = (self.image.process.arch, &self.image.stack);
-        let parked = self.image.parked_sp.filter(|(parked, _)| *parked == registers.general[arch.sp()]);
-        let sp =
-            registers.general[parked.map_or(arch.sp(), |(_, other)| other)].clamp(stack.start, stack.end);
+        let sp = self.image.stack_pointer(registers).clamp(stack.start, stack.end);
         let previous = std::mem::replace(&mut self.previous_sp, sp);
         let returned = arch.red_zone() > 0
             && sp > previous

@@ -43,8 +43,7 @@ impl Show {
                 ));
             };
             let image = dialect.build(&case, arch)?.image;
-            fs::write(path, &image.process.modules[0].file)
-                .map_err(|error| Error::file("write", path, &error))?;
+            fs::write(path, &image.executable).map_err(|error| Error::file("write", path, &error))?;
         }
         let mut outcomes = Vec::new();
         for job in jobs {

@@ -25,16 +25,14 @@ pub fn add(trials: &mut Trials) {
     }
 }
 
-/// For each stop: the pc, the registers, the stack from `below` bytes under its
-/// pointer, and the true callers. Authentication codes differ by process.
-fn stops(image: &Image, stepper: Stepper, below: u64) -> Vec<Vec<u64>> {
+/// For each stop: the pc, the registers, the stack from somewhat under its
+/// pointer, the code that may change, and the true callers. Authentication codes differ by process.
+fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
     let (arch, mut stops) = (image.process.arch, Vec::new());
     let mut visit = |Seen { stop, stack, .. }: Seen<'_>| {
-        // Dart on aarch64 parks the machine's stack pointer, and keeps its own in another register.
-        let machine = stop.registers.general[arch.sp()];
-        let sp = stop.registers.general
-            [image.parked_sp.filter(|(parked, _)| *parked == machine).map_or(arch.sp(), |(_, other)| other)];
-        let addresses = ((sp - below).max(image.stack.start)..image.stack.end).step_by(arch.word()).take(128);
+        let sp = image.stack_pointer(stop.registers);
+        let addresses = ((sp - 192).max(image.stack.start)..image.stack.end).step_by(arch.word()).take(128);
+        let addresses = addresses.chain(image.code.range().step_by(arch.word()));
         let memory = addresses.map(|address| stop.memory.word(arch, address).unwrap());
         // x86_64's `syscall` copies the flags, with ptrace's trap flag, to r11.
         let registers =
@@ -70,9 +68,7 @@ fn agree(other: Stepper) {
             continue;
         }
         let image = dialect.build(&case, Arch::HOST).unwrap().image;
-        // HotSpot's stack bang writes to dead stack, where the in-process stepper shows only poison.
-        let below = if dialect.runtime == "hotspot" { Arch::HOST.red_zone() } else { 192 };
-        let (ours, theirs) = (stops(&image, Stepper::InProcess, below), stops(&image, other, below));
+        let (ours, theirs) = (stops(&image, Stepper::InProcess), stops(&image, other));
         for (number, (ours, theirs)) in ours.iter().zip(&theirs).enumerate() {
             assert_eq!(ours, theirs, "stop {number} of {} in {dialect}", file.name);
         }

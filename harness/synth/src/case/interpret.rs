@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::mem::take;
 
+use super::code::Code;
 use super::parse::Expect;
 use super::{
     Action, Case, CaseError, Condition, Event, Function, LogicalFrame, Mode, Name, Profile, Site, Statement,
@@ -58,6 +59,7 @@ enum Kind<'a> {
 
 /// A running function.
 struct Activation {
+    function: usize,
     /// What to restore when it is left.
     cursors: usize,
     logical: usize,
@@ -78,6 +80,7 @@ pub struct Interpreter<'a> {
     /// Oldest first.
     logical: Vec<LogicalFrame>,
     counters: Vec<u32>,
+    code: Code<'a>,
     /// For each function, a bound on its frame's size.
     frame_sizes: Vec<u64>,
     stack: u64,
@@ -96,6 +99,7 @@ impl<'a> Interpreter<'a> {
             activations: Vec::new(),
             logical: Vec::new(),
             counters: vec![0; case.conditions],
+            code: Code::new(case),
             frame_sizes: case.functions.iter().map(frame_size).collect(),
             stack: 0,
             steps: 0,
@@ -162,7 +166,8 @@ impl<'a> Interpreter<'a> {
             Action::Work(count) => self.spend(u64::from(*count) - 1, (*count).into()),
             Action::Copy(words) => self.spend((*words).into(), 8 * u64::from(*words)),
             Action::Inline { name, body } => self.open_frame(*name, body, site, Kind::Inline),
-            Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) | Action::Suspend => {}
+            Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) => {}
+            Action::Suspend => self.exit_code(),
             Action::Loop { count, osr, body } => {
                 self.spend((*count).into(), u64::from(*count) * OVERHEAD);
                 let replaced_at = osr.map(|osr| count - osr.rounds);
@@ -192,10 +197,15 @@ impl<'a> Interpreter<'a> {
             Action::Alloca(bytes) => self.grow(u64::from(*bytes) + 16),
             Action::Try { body, handler } => self.open(body, site, Kind::Try(handler)),
             Action::Throw { .. } => return self.throw(statement),
-            Action::Deoptimise => {
-                // The interpreter takes up at this very statement.
-                self.switch_to(Mode::Interpreted);
-                self.record(site, Event::Starts);
+            Action::Deoptimise => self.deoptimise_at(site),
+            Action::Bridge { lazy, body } => {
+                self.cross(site, *lazy);
+                self.open(body, site, Kind::Plain);
+            }
+            Action::Compile(function) => self.code.compile(statement, *function)?,
+            Action::Free(function) => {
+                let runs = |it: &Activation| it.function == *function && it.mode == Mode::Compiled;
+                self.code.free(statement, *function, self.activations.iter().any(runs))?;
             }
             Action::Invalidate => {
                 if let [.., caller, _] = &mut self.activations[..] {
@@ -205,6 +215,31 @@ impl<'a> Interpreter<'a> {
             Action::Interrupt => self.is_interrupted = true,
         }
         Ok(())
+    }
+
+    /// The interpreter takes up at this very statement.
+    fn deoptimise_at(&mut self, site: Site) {
+        self.switch_to(Mode::Interpreted);
+        self.record(site, Event::Starts);
+    }
+
+    /// Goes on in a `bridge`, or in the interpreter if that has no code yet.
+    fn cross(&mut self, site: Site, is_lazy: bool) {
+        let Some(&Activation { function, mode, .. }) = self.activations.last() else { return };
+        if is_lazy && mode != Mode::Interpreted && self.code.attach(function, mode, site) {
+            self.record(site, Event::Deoptimises);
+            self.deoptimise_at(site);
+        } else {
+            self.record(site, Event::Holds);
+        }
+    }
+
+    /// Tells the caller, if the running function is about to leave the code that it called.
+    fn exit_code(&mut self) {
+        if let [.., caller, Activation { call: Some(call), mode: Mode::Compiled, .. }] = &self.activations[..]
+        {
+            self.profile.record(*call, caller.mode, Event::CalleeExits);
+        }
     }
 
     fn visit(&mut self, counter: usize, condition: Condition) -> bool {
@@ -272,6 +307,7 @@ impl<'a> Interpreter<'a> {
     }
 
     fn switch_to(&mut self, mode: Mode) {
+        self.exit_code();
         if let Some(top) = self.activations.last_mut() {
             top.mode = mode;
         }
@@ -319,12 +355,19 @@ impl<'a> Interpreter<'a> {
 
     fn enter(&mut self, index: usize, call: Option<Site>) {
         let (function, size) = (&self.case.functions[index], self.frame_sizes[index]);
+        let (mode, event) = if self.code.exists(index) {
+            (Mode::Compiled, Event::CallsCompiled)
+        } else {
+            (Mode::Interpreted, Event::CallsInterpreted)
+        };
+        call.into_iter().for_each(|call| self.record(call, event));
         self.activations.push(Activation {
+            function: index,
             cursors: self.cursors.len(),
             logical: self.logical.len(),
             stack: self.stack,
             call,
-            mode: if function.tier == Tier::Interpreted { Mode::Interpreted } else { Mode::Compiled },
+            mode,
             is_native: function.tier == Tier::Native,
             is_invalid: false,
         });

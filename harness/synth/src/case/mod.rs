@@ -1,5 +1,6 @@
 //! The case language: its tree, its parser and its interpreter.
 
+mod code;
 mod error;
 mod interpret;
 mod node;
@@ -116,7 +117,7 @@ impl Case {
 
     /// Every statement of every function.
     pub(crate) fn statements(&self) -> impl Iterator<Item = &Statement> {
-        self.functions.iter().flat_map(|function| statements(&function.body))
+        self.functions.iter().flat_map(Function::statements)
     }
 }
 
@@ -152,7 +153,16 @@ pub(crate) struct Function {
     pub thumb: bool,
     /// Whether a runtime compiles the code that calls it, if it is native.
     pub wrapper: bool,
+    /// The function at whose address its code is put.
+    pub reuses: Option<usize>,
     pub body: Vec<Statement>,
+}
+
+impl Function {
+    /// Its statements at any depth.
+    pub fn statements(&self) -> impl Iterator<Item = &Statement> {
+        statements(&self.body)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -214,6 +224,16 @@ pub(crate) enum Action {
     Interrupt,
     /// The function returns to its caller, which resumes it at once.
     Suspend,
+    /// A guard that always fails, and the separate code that it leads to.
+    Bridge {
+        /// That code is compiled only once the guard has failed to the interpreter.
+        lazy: bool,
+        body: Vec<Statement>,
+    },
+    /// This function gets machine code.
+    Compile(usize),
+    /// This function loses it.
+    Free(usize),
 }
 
 /// When an interpreted loop moves to machine code, and to whose.
@@ -262,10 +282,22 @@ pub(crate) enum Held {
 }
 
 impl Action {
+    /// Why a dialect whose code is all in place from the start cannot express it.
+    pub fn needs_changing_code(&self) -> Option<&'static str> {
+        match self {
+            Self::Bridge { .. } => Some("only a tracing JIT has bridges"),
+            Self::Compile(_) | Self::Free(_) => Some("this dialect's code is in place for the whole run"),
+            _ => None,
+        }
+    }
+
     /// The blocks directly inside it.
     pub fn blocks(&self) -> [&[Statement]; 2] {
         match self {
-            Self::Inline { body, .. } | Self::Loop { body, .. } | Self::Hold { body, .. } => [body, &[]],
+            Self::Inline { body, .. }
+            | Self::Loop { body, .. }
+            | Self::Hold { body, .. }
+            | Self::Bridge { body, .. } => [body, &[]],
             Self::If { then, otherwise, .. } => [then, otherwise],
             Self::Try { body, handler } => [body, handler],
             _ => [&[], &[]],
@@ -296,6 +328,15 @@ pub(crate) fn statements(block: &[Statement]) -> impl Iterator<Item = &Statement
             return Some(statement);
         }
     })
+}
+
+/// How deeply loops nest in `block`.
+pub(crate) fn loop_depth(block: &[Statement]) -> u32 {
+    let depth = |it: &Statement| {
+        u32::from(matches!(it.action, Action::Loop { .. }))
+            + it.action.blocks().map(loop_depth).into_iter().max().unwrap_or(0)
+    };
+    block.iter().map(depth).max().unwrap_or(0)
 }
 
 /// Whether every path through `block` ends in a return or a throw.

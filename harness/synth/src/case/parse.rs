@@ -10,10 +10,10 @@ use miette::SourceSpan;
 use super::node::Node;
 use super::{
     Action, Case, CaseError, Condition, Dispatch, Function, Held, Name, Osr, Profile, Site, Source,
-    Statement, Survey, Tier, Way, syntax,
+    Statement, Survey, Tier, Way, code, statements, syntax,
 };
 
-const STATEMENTS: [&str; 20] = [
+const STATEMENTS: [&str; 23] = [
     "work",
     "inline",
     "loop",
@@ -34,6 +34,9 @@ const STATEMENTS: [&str; 20] = [
     "invalidate",
     "interrupt",
     "suspend",
+    "bridge",
+    "compile",
+    "free",
 ];
 /// The compilers come first.
 const TIERS: [(&str, Tier); 4] = [
@@ -117,7 +120,8 @@ fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expe
         }
     }
     let functions = definitions.into_iter().map(|(name, node)| parser.function(name, node, unwind_tables));
-    let functions = functions.collect::<Result<_, _>>()?;
+    let functions: Vec<_> = functions.collect::<Result<_, _>>()?;
+    code::check_reuse(source, &functions)?;
     let main = *parser
         .callees
         .get("main")
@@ -202,6 +206,9 @@ impl<'a> Parser<'a> {
             sign_return: node.flag("sign-return", false)?,
             thumb: node.flag("thumb", false)?,
             wrapper: node.flag("wrapper", true)?,
+            reuses: (node.property("reuses"))
+                .map(|entry| self.look_up(&node, entry, &self.callees, "`fn`"))
+                .transpose()?,
             body: self.block(node.block())?,
         };
         node.finish()?;
@@ -274,6 +281,9 @@ impl<'a> Parser<'a> {
             "invalidate" => self.require_own_frame(node, "invalidate").map(|()| Action::Invalidate)?,
             "interrupt" => Action::Interrupt,
             "suspend" => self.require_own_frame(node, "suspend").map(|()| Action::Suspend)?,
+            "bridge" => self.bridge(node)?,
+            "compile" => Action::Compile(self.callee(node)?),
+            "free" => Action::Free(self.callee(node)?),
             other => {
                 return Err(node.error(format!("`{other}` is not a statement")).suggest(other, STATEMENTS));
             }
@@ -311,6 +321,17 @@ impl<'a> Parser<'a> {
             }
         };
         Ok(Action::Loop { count, osr, body: self.block(node.block())? })
+    }
+
+    fn bridge(&mut self, node: &mut Node<'a>) -> Result<Action, CaseError> {
+        self.require_managed(node, "bridge")?;
+        let (lazy, body) = (node.flag("lazy", false)?, self.block(node.block())?);
+        if let Some(entered) =
+            statements(&body).find(|it| matches!(it.action, Action::Loop { osr: Some(_), .. }))
+        {
+            return Err(self.source.error(entered.span, "a `bridge` cannot use `osr`"));
+        }
+        Ok(Action::Bridge { lazy, body })
     }
 
     fn hold(&mut self, node: &mut Node<'a>) -> Result<Action, CaseError> {

@@ -7,7 +7,7 @@
 pub(crate) struct Site(pub(super) usize);
 
 /// The form in which an activation of a function is running.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Mode {
     Interpreted,
     /// As machine code that was entered by a call.
@@ -22,7 +22,7 @@ pub(crate) enum Event {
     Starts,
     /// Its first block runs to the end, or its callee returns to it.
     Ends,
-    /// The test of this `if` passes.
+    /// The test of this `if` passes, or the code of this `bridge` runs.
     Holds,
     /// This function returns, or a `return` leaves this `inline`.
     Returns,
@@ -34,12 +34,18 @@ pub(crate) enum Event {
     ReturnsAtOnce,
     /// Machine code returns here, and serves an `interrupt`.
     ReturnsInterrupted,
-    /// The callee returns to a frame that it has invalidated.
+    /// The callee returns to a frame that it has invalidated, or this `bridge` has no code yet.
     Deoptimises,
     /// The callee throws to a frame that it has invalidated.
     DeoptimisesThrowing,
     /// This loop moves to machine code.
     Replaced,
+    /// The callee of this call starts in the interpreter.
+    CallsInterpreted,
+    /// It starts as machine code.
+    CallsCompiled,
+    /// It leaves that machine code before it has finished.
+    CalleeExits,
 }
 
 /// For each site and mode, a set of events.
@@ -61,6 +67,11 @@ impl Profile {
 
     pub(super) fn is_reached(&self, site: Site) -> bool {
         !self.0[site.0].is_empty()
+    }
+
+    /// The forms in which `site` has been reached.
+    pub fn modes(&self, site: Site) -> impl Iterator<Item = Mode> {
+        self.0[site.0].iter().map(|(mode, _)| *mode)
     }
 
     pub fn has(&self, site: Site, mode: Mode, event: Event) -> bool {

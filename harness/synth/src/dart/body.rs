@@ -6,10 +6,10 @@ use super::Version;
 use super::stubs::Stub;
 use super::unit::{CallSite, Entries, Field, Piece, Region, Unit};
 use super::vm::RuntimeEntry;
-use crate::case::{Action, Event, Function, Mode, Statement, statements};
+use crate::case::{Action, Event, Function, Mode, Statement, loop_depth, statements};
 use crate::emit::{Label, Op, Operand, Origin, Program, Reg, Test};
 use crate::flow::{Counter, Flow, check_size};
-use crate::{CaseError, Role};
+use crate::{CaseError, Role, native};
 
 /// What the monomorphic entry takes every receiver's class to be.
 pub(super) const CLASS_ID: u32 = 2;
@@ -49,14 +49,6 @@ pub(super) struct Body<'a, 'b> {
     slots: i32,
     /// Stack checks: where each goes, and where it comes back if it is ever taken.
     slow_paths: Vec<(Label, Option<Label>, Origin)>,
-}
-
-fn loop_depth(block: &[Statement]) -> u32 {
-    let depth = |it: &Statement| {
-        u32::from(matches!(it.action, Action::Loop { .. }))
-            + it.action.blocks().map(loop_depth).into_iter().max().unwrap_or(0)
-    };
-    block.iter().map(depth).max().unwrap_or(0)
 }
 
 fn shape_of(function: &Function) -> Shape {
@@ -127,7 +119,9 @@ impl<'a, 'b> Body<'a, 'b> {
         self.emit(Op::Label(entries.normal));
         self.size = self.frame_size(function);
         match self.shape {
-            Shape::Native => self.unit.enter_native(&mut self.piece, self.size),
+            Shape::Native => {
+                native::enter(&mut self.unit.program, self.unit.m.arch, &mut self.piece.frames, self.size)
+            }
             Shape::Framed => {
                 self.unit.enter_frame();
                 self.unit.reserve(self.unit.m.sp, self.size);
@@ -180,7 +174,7 @@ impl<'a, 'b> Body<'a, 'b> {
     fn epilogue(&mut self) {
         self.unit.program.origin.role = Role::Epilogue;
         match self.shape {
-            Shape::Native => self.unit.return_from_native(&mut self.piece),
+            Shape::Native => native::leave(&mut self.unit.program, self.unit.m.arch, &mut self.piece.frames),
             Shape::Framed if self.suspends => {
                 let stub = self.unit.stub(Stub::ReturnAsync);
                 self.emit(Op::Jump(stub));
@@ -345,7 +339,12 @@ impl Flow for Body<'_, '_> {
             Action::Copy(words) => self.write_barrier(*words),
             Action::Throw { .. } => self.throw(statement),
             Action::Suspend => self.suspend(),
-            Action::Alloca(_) | Action::Deoptimise | Action::Invalidate => unreachable!("not applicable"),
+            Action::Alloca(_)
+            | Action::Deoptimise
+            | Action::Invalidate
+            | Action::Bridge { .. }
+            | Action::Compile(_)
+            | Action::Free(_) => unreachable!("not applicable"),
         }
         check_size(self.unit.case, statement, self.unit.program.len())
     }

@@ -3,7 +3,8 @@
 use framecheck_recording::Arch;
 
 use super::unit::{Field, Unit};
-use crate::emit::{Label, Op, Operand, Reg, Test, immediate_steps};
+use crate::emit::{Label, Op, Operand, Reg, Test};
+use crate::native;
 
 /// The registers of one port (`runtime/vm/constants_{x64,arm64,arm}.h`).
 #[derive(Clone, Copy)]
@@ -118,9 +119,7 @@ impl Unit<'_> {
     }
 
     pub fn reserve(&mut self, sp: Reg, bytes: u32) {
-        for step in immediate_steps(self.m.arch, bytes).filter(|step| *step > 0) {
-            self.add(sp, sp, -step.cast_signed());
-        }
+        native::reserve(&mut self.program, self.m.arch, sp, bytes);
     }
 
     pub fn enter_frame(&mut self) {

@@ -94,7 +94,7 @@ fn lack(
         _ if is_native && case.profile.has(statement.site, Mode::Compiled, Event::Throws) => {
             Some("Dart's exceptions do not cross C")
         }
-        _ => None,
+        _ => statement.action.needs_changing_code(),
     }
 }
 

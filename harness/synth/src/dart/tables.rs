@@ -13,6 +13,7 @@ use crate::Role;
 use crate::eh_frame::Description;
 use crate::elf::{DATA_ADDRESS, Linker, TEXT_ADDRESS};
 use crate::emit::{Assembled, Label, Op};
+use crate::native;
 
 /// The instructions of the VM isolate or of the program's.
 pub(super) struct Image {
@@ -119,7 +120,7 @@ impl Unit<'_> {
 
     /// Dart's own unwind table: one rule for a whole image, as if every instruction had a frame.
     pub fn claim(&self, image: &Image) -> Description {
-        let rows = self.record_rows(self.m.fp).map(|row| (image.start, row));
+        let rows = native::record_rows(self.m.arch, self.m.fp).map(|row| (image.start, row));
         Description { start: image.start, end: image.end, rows: rows.into() }
     }
 

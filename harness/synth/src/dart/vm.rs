@@ -1,13 +1,11 @@
-//! The native side: start-up, the VM's functions, and the frames of C.
-
-use gimli::write::CallFrameInstruction as Cfi;
-use gimli::{Register, X86_64};
+//! The native side: start-up and the VM's functions.
 
 use super::Version;
 use super::stubs::Stub;
-use super::unit::{Field, Piece, Region, Unit, Word};
-use crate::emit::{Label, Op, Operand, Reg, Test};
+use super::unit::{Field, Region, Unit, Word};
+use crate::emit::{Label, Op, Operand, Test};
 use crate::flow::sleep_for;
+use crate::native;
 
 /// A function of the VM's, by its name there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,55 +19,6 @@ pub(super) enum RuntimeEntry {
 }
 
 impl Unit<'_> {
-    fn return_address_column(&self) -> Register {
-        self.m.link.map_or(X86_64::RA, |link| Register(link.into()))
-    }
-
-    fn native_sp(&self) -> Reg {
-        self.m.arch.sp() as Reg
-    }
-
-    /// The rows for a frame record that `base` points at.
-    pub fn record_rows(&self, base: Reg) -> [Cfi; 3] {
-        let word = self.m.word;
-        [
-            Cfi::Cfa(Register(base.into()), 2 * word),
-            Cfi::Offset(Register(self.m.fp.into()), -2 * word),
-            Cfi::Offset(self.return_address_column(), -word),
-        ]
-    }
-
-    fn describe(&mut self, piece: &mut Piece, rows: impl IntoIterator<Item = Cfi>) {
-        let here = self.program.here();
-        piece.frames.rows.extend(rows.into_iter().map(|row| (here, row)));
-    }
-
-    /// The frame record, and the bytes that a push of it adds to a call's.
-    fn record(&self) -> (Vec<Reg>, u32) {
-        let registers = Vec::from_iter([self.m.fp].into_iter().chain(self.m.link));
-        let bytes = registers.len() as u32 * self.m.word as u32;
-        (registers, bytes)
-    }
-
-    pub fn enter_native(&mut self, piece: &mut Piece, size: u32) {
-        let ((registers, bytes), sp) = (self.record(), self.native_sp());
-        self.emit(Op::Push { registers, bytes, offset: 0 });
-        self.describe(piece, self.record_rows(sp));
-        self.mov(self.m.fp, sp);
-        self.describe(piece, self.record_rows(self.m.fp));
-        self.reserve(sp, size);
-    }
-
-    pub fn return_from_native(&mut self, piece: &mut Piece) {
-        let ((registers, bytes), sp) = (self.record(), self.native_sp());
-        self.mov(sp, self.m.fp);
-        self.emit(Op::Pop { registers: registers.clone(), bytes, offset: 0 });
-        let left = Cfi::Cfa(Register(sp.into()), 2 * self.m.word - bytes.cast_signed());
-        self.describe(piece, registers.iter().map(|reg| Cfi::Restore(Register((*reg).into()))).chain([left]));
-        self.emit(Op::Return);
-        self.describe(piece, self.record_rows(self.m.fp));
-    }
-
     /// C reaches Dart through the entry stub.
     pub fn call_from_native(&mut self, callee: usize) {
         let (entry, [target, thread, ..]) = (self.entries[callee].normal, self.m.args);
@@ -86,8 +35,7 @@ impl Unit<'_> {
     pub fn start_up(&mut self) {
         let start = self.program.new_label();
         let mut piece = self.begin("_start", Region::Native, start);
-        self.describe(&mut piece, [Cfi::Undefined(self.return_address_column())]);
-        self.emit(Op::Constant { to: self.m.fp, value: 0 });
+        native::start_thread(&mut self.program, self.m.arch, &mut piece.frames);
         self.call_from_native(self.case.main);
         self.emit(Op::Exit);
         self.end(piece);
@@ -95,7 +43,7 @@ impl Unit<'_> {
 
     pub fn generate_runtime_entry(&mut self, entry: RuntimeEntry, start: Label) {
         let mut piece = self.begin(&format!("DRT_{entry:?}"), Region::Native, start);
-        self.enter_native(&mut piece, 16);
+        native::enter(&mut self.program, self.m.arch, &mut piece.frames, 16);
         let [thread, value, ..] = self.m.args;
         match entry {
             RuntimeEntry::Throw => {
@@ -114,7 +62,7 @@ impl Unit<'_> {
                 self.emit(Op::Sleep { timespec: self.thread_address() + offset.cast_unsigned() });
             }
         }
-        self.return_from_native(&mut piece);
+        native::leave(&mut self.program, self.m.arch, &mut piece.frames);
         self.end(piece);
     }
 

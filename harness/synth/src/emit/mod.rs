@@ -137,13 +137,14 @@ impl<'a, R: Relocation> Assembler<'a, R> {
 
     fn end(&mut self, role: Role) {
         let address = self.notes.last().map_or(self.base, |last| last.address + u64::from(last.length));
-        let Origin { scope, line, .. } = self.origin;
+        let Origin { scope, line, uncarried, .. } = self.origin;
         self.notes.push(Note {
             address,
             length: (self.here() - address) as u32,
             role,
             line,
             puts: None,
+            uncarried,
             scope,
             thumb: self.thumb,
         });

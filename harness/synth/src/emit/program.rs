@@ -179,10 +179,11 @@ pub(crate) struct Origin {
     pub line: u32,
     pub role: Role,
     pub puts: Option<(u32, usize)>,
+    pub uncarried: u16,
 }
 
 impl Origin {
-    pub const START_UP: Self = Self { scope: None, line: 0, role: Role::Body, puts: None };
+    pub const START_UP: Self = Self { scope: None, line: 0, role: Role::Body, puts: None, uncarried: 0 };
 }
 
 /// Operations in order.
@@ -221,6 +222,11 @@ impl Program {
         let fits = (1..=4).contains(&ops.len());
         self.ops.extend(fits.then(|| (Op::Conditionally(test, ops), origins[0])));
         fits
+    }
+
+    /// Says that the operations from `first` on are a path that the case never takes.
+    pub fn declare_dead(&mut self, first: usize) {
+        self.ops[first..].iter_mut().for_each(|(_, origin)| origin.role = Role::Trap);
     }
 
     /// Keeps only these runs of operations, in this order.

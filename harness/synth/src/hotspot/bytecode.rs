@@ -296,7 +296,12 @@ impl Compiler<'_> {
             Action::Sleep(milliseconds) => self.call_vm(Vm::Sleep(milliseconds)),
             Action::Copy(words) => self.call_vm(Vm::ArrayCopy(words)),
             Action::Invalidate => self.call_vm(Vm::DeoptimiseSender),
-            Action::Alloca(_) | Action::TailCall { .. } | Action::Suspend => {
+            Action::Alloca(_)
+            | Action::TailCall { .. }
+            | Action::Suspend
+            | Action::Bridge { .. }
+            | Action::Compile(_)
+            | Action::Free(_) => {
                 unreachable!("the case is not applicable")
             }
         }

@@ -67,7 +67,7 @@ fn obstacle(case: &Case) -> Option<CaseError> {
         Action::Alloca(_) => Some("HotSpot's frames have a fixed size"),
         Action::TailCall { .. } => Some("HotSpot makes no tail calls"),
         Action::Suspend => Some("HotSpot suspends whole threads, and no single frame"),
-        _ => None,
+        _ => action.needs_changing_code(),
     });
     lacking.or_else(|| Class::compile(case).err())
 }
@@ -139,6 +139,7 @@ impl Jvm<'_> {
             functions: methods().map(|(method, at)| (at.method, method.name)).collect(),
             notes: code.notes,
             scopes: self.program.scopes,
+            ..Witness::default()
         }
     }
 }

@@ -147,7 +147,10 @@ impl<'l, 'a> Body<'l, 'a> {
             | Action::Throw { .. }
             | Action::Deoptimise
             | Action::Invalidate
-            | Action::Suspend => {
+            | Action::Suspend
+            | Action::Bridge { .. }
+            | Action::Compile(_)
+            | Action::Free(_) => {
                 unreachable!("the case is not applicable")
             }
         }

@@ -40,7 +40,7 @@ fn obstacle(case: &Case) -> Option<CaseError> {
                 Some("LLVM leaves exceptions to a language's own runtime")
             }
             Action::Suspend => Some("LLVM turns a coroutine into a state machine"),
-            _ => None,
+            _ => action.needs_changing_code(),
         })
     })
 }

@@ -102,9 +102,14 @@ fn set_up(image: &Image) -> nix::Result<()> {
     let data = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
     for (range, protection) in [
         (image.text.range(), data | ProtFlags::PROT_EXEC),
+        (image.code.range(), data | ProtFlags::PROT_EXEC),
         (image.data.range(), data),
+        (image.heap.range(), data),
         (image.stack.clone(), data),
-    ] {
+    ]
+    .into_iter()
+    .filter(|(range, _)| !range.is_empty())
+    {
         let start = range.start / PAGE * PAGE;
         let is_reserved = Image::ADDRESSES.contains(&start) && range.end <= Image::ADDRESSES.end;
         let pages = ptr::NonNull::new(ptr::with_exposed_provenance_mut(start as usize))
@@ -150,8 +155,8 @@ pub(super) fn bytes_of(context: &mut ucontext_t) -> &mut [u8] {
 impl Child<'_> {
     fn pointer(&self, address: u64, length: usize) -> Option<*mut u8> {
         let (image, end) = (self.image, address.checked_add(length as u64)?);
-        let mut ranges = [image.stack.clone(), image.data.range(), image.text.range()].into_iter();
-        ranges
+        let segments = [&image.data, &image.text, &image.heap, &image.code].map(Segment::range);
+        (segments.iter().chain([&image.stack]))
             .any(|range| range.start <= address && end <= range.end)
             .then(|| ptr::with_exposed_provenance_mut(address as usize))
     }
@@ -169,7 +174,8 @@ impl Child<'_> {
         self.write(segment.address, &segment.bytes)
     }
 
-    fn write(&mut self, address: u64, bytes: &[u8]) -> io::Result<()> {
+    /// Overwrites code or data.
+    pub fn write(&mut self, address: u64, bytes: &[u8]) -> io::Result<()> {
         let (target, _) = self.memory(address, bytes.len())?;
         target.copy_from_slice(bytes);
         // x86_64 keeps its instruction cache coherent by itself.
@@ -185,11 +191,9 @@ impl Child<'_> {
         Ok(())
     }
 
-    /// Puts a trap at the start of `instruction`, or takes it away.
-    pub fn patch(&mut self, instruction: Instruction, trapped: bool) -> io::Result<()> {
-        let trap = Arch::HOST.trap(instruction.thumb);
-        let original = self.image.text.slice(instruction.address, trap.len()).ok_or(Errno::EFAULT)?;
-        self.write(instruction.address, if trapped { trap } else { original })
+    /// Puts a trap at the start of `instruction`.
+    pub fn trap(&mut self, instruction: &Instruction) -> io::Result<()> {
+        self.write(instruction.address, Arch::HOST.trap(instruction.thumb))
     }
 
     fn finish(&mut self, message: &Message) -> ! {

@@ -28,8 +28,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// An image's memory, as of the latest report.
 struct Mirror<'a> {
     text: &'a Segment,
-    /// The stack, then the data.
-    writable: [Segment; 2],
+    /// The stack, the data, the heap and the code that may change.
+    writable: [Segment; 4],
 }
 
 impl<'a> Mirror<'a> {
@@ -39,7 +39,10 @@ impl<'a> Mirror<'a> {
             bytes: vec![0; (image.stack.end - image.stack.start) as usize],
         };
         poison::fill(image, stack.address, &mut stack.bytes);
-        Self { text: &image.text, writable: [stack, image.data.clone()] }
+        Self {
+            text: &image.text,
+            writable: [stack, image.data.clone(), image.heap.clone(), image.code.clone()],
+        }
     }
 
     fn writable(&mut self, address: u64, length: usize) -> Option<&mut [u8]> {

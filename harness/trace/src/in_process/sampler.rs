@@ -53,7 +53,7 @@ pub fn sample_image(
                 .instructions
                 .iter()
                 .filter(|it| it.address == image.last)
-                .try_for_each(|last| child.patch(*last, true))?;
+                .try_for_each(|last| child.trap(last))?;
         }
         match signal {
             libc::SIGTRAP => {

@@ -6,12 +6,14 @@
 //!
 //! The child only reports: registers, and the memory that changed. The parent
 //! keeps a copy of the memory, so an unwinder cannot harm the run and never sees
-//! the traps.
+//! the traps. Code that the image overwrites loses its traps for as long as that takes.
 
 use std::io::{self, Write};
+use std::ops::Range;
 
-use framecheck_recording::{Arch, Image, Instruction, Segment};
+use framecheck_recording::{Arch, Image, Instruction, Rewrite, Segment};
 use libc::ucontext_t;
+use nix::errno::Errno;
 
 use super::child::Child;
 use super::wire::{self, Message};
@@ -20,6 +22,9 @@ use crate::Error;
 use crate::image::Sink;
 use crate::poison::{self, Reaper};
 
+/// Writes this far below the stack pointer are reported at once. HotSpot's stack bang goes furthest.
+const LOWEST_WRITE: u64 = 128 << 10;
+
 pub(crate) fn run(image: &Image, sink: &mut Sink<'_>) -> Result<(), Error> {
     let mut stepping = Stepping {
         image,
@@ -27,6 +32,7 @@ pub(crate) fn run(image: &Image, sink: &mut Sink<'_>) -> Result<(), Error> {
         reaper: Reaper::new(image),
         started: false,
         open: None,
+        rewrite: None,
     };
     let mut worker =
         Worker::start(image, &mut |child, signal, context| stepping.stop(child, signal, context))?;
@@ -44,6 +50,8 @@ struct Stepping<'a> {
     started: bool,
     /// The instruction that has no trap.
     open: Option<Instruction>,
+    /// The one that is under way.
+    rewrite: Option<&'a Rewrite>,
 }
 
 impl Stepping<'_> {
@@ -56,38 +64,68 @@ impl Stepping<'_> {
         let image = self.image;
         if !std::mem::replace(&mut self.started, true) {
             self.mirror.writable.iter().chain([&image.text]).try_for_each(|segment| child.load(segment))?;
-            image.instructions.iter().try_for_each(|instruction| child.patch(*instruction, true))?;
+            image.instructions.iter().try_for_each(|instruction| child.trap(instruction))?;
             context::write(context, &image.start);
             return Ok(None);
         }
         let mut registers = context::read(context);
         let fault = Message::Fault { signal, pc: registers.pc };
         registers.pc = registers.pc.wrapping_sub(Arch::HOST.pc_after_trap());
-        let found = image.instructions.binary_search_by_key(&registers.pc, |instruction| instruction.address);
-        let (libc::SIGTRAP, Ok(index)) = (signal, found) else { return Ok(Some(fault)) };
+        let (libc::SIGTRAP, Some(next)) = (signal, instruction_at(image, registers.pc)) else {
+            return Ok(Some(fault));
+        };
         context::write(context, &registers);
-        if let Some(previous) = self.open.replace(image.instructions[index]) {
-            child.patch(previous, true)?;
+        if let Some(previous) = self.open.replace(next) {
+            child.trap(&previous)?;
         }
-        child.patch(image.instructions[index], false)?;
+        self.follow_rewrite(child, registers.pc)?;
+        self.restore(child, next.address..next.address + Arch::HOST.trap(next.thumb).len() as u64)?;
 
         let dead = self.reaper.dead(&registers, child);
         poison::fill(image, dead.start, child.memory(dead.start, (dead.end - dead.start) as usize)?.0);
-        let [stack, data] = &mut self.mirror.writable;
-        report_changes(child, stack, dead.start)?;
-        report_changes(child, data, data.address)?;
+        let [stack, data, heap, _] = &mut self.mirror.writable;
+        report_changes(child, stack, (dead.start - LOWEST_WRITE).max(stack.address)..image.stack.end)?;
+        report_changes(child, data, image.data.range())?;
+        report_changes(child, heap, image.heap.range())?;
         if registers.pc == image.last {
             return Ok(Some(Message::Stop(registers)));
         }
         wire::send(&mut child.out, &Message::Stop(registers)).map(|()| None)
     }
+
+    /// Takes away the traps in `range`.
+    fn restore(&self, child: &mut Child<'_>, range: Range<u64>) -> io::Result<()> {
+        let ([.., code], length) = (&self.mirror.writable, (range.end - range.start) as usize);
+        let original = [self.mirror.text, code].into_iter().find_map(|it| it.slice(range.start, length));
+        child.write(range.start, original.ok_or(Errno::EFAULT)?)
+    }
+
+    fn follow_rewrite(&mut self, child: &mut Child<'_>, pc: u64) -> io::Result<()> {
+        if let Some(rewrite) = self.rewrite {
+            let [.., code] = &mut self.mirror.writable;
+            report_changes(child, code, rewrite.range.clone())?;
+            if pc != rewrite.ends {
+                return Ok(());
+            }
+            rewrite.instructions.iter().try_for_each(|instruction| child.trap(instruction))?;
+        }
+        self.rewrite = self.image.rewrites.iter().find(|rewrite| rewrite.starts == pc);
+        self.rewrite.map_or(Ok(()), |rewrite| self.restore(child, rewrite.range.clone()))
+    }
 }
 
-/// Brings `known` up to date from `from` on, and reports what differed.
-fn report_changes(child: &mut Child<'_>, known: &mut Segment, from: u64) -> io::Result<()> {
-    let known = &mut known.bytes[(from - known.address) as usize..];
-    let (actual, out) = child.memory(from, known.len())?;
-    report_differences(out, known, actual, from)
+/// An instruction that starts at `address` at some time.
+fn instruction_at(image: &Image, address: u64) -> Option<Instruction> {
+    let later = image.rewrites.iter().map(|rewrite| &rewrite.instructions);
+    (std::iter::once(&image.instructions).chain(later))
+        .find_map(|all| Some(all[all.binary_search_by_key(&address, |it| it.address).ok()?]))
+}
+
+/// Brings `range` of `known` up to date, and reports what differed.
+fn report_changes(child: &mut Child<'_>, known: &mut Segment, range: Range<u64>) -> io::Result<()> {
+    let known = known.slice_mut(range.start, (range.end - range.start) as usize).ok_or(Errno::EFAULT)?;
+    let (actual, out) = child.memory(range.start, known.len())?;
+    report_differences(out, known, actual, range.start)
 }
 
 /// Halves the range, since an instruction changes little of it.

@@ -5,11 +5,15 @@
 //! each `work`, the result must equal what the case's interpreter says; otherwise
 //! the harness is at fault, and no unwinder is blamed.
 
+mod activations;
+
 use std::collections::HashMap;
 
-use framecheck_synth::{Case, Expected, Interpreter, Note, Position, Role, Witness};
+use framecheck_recording::CallPath;
+use framecheck_synth::{Case, Expected, Interpreter, Note, Placement, Position, Role, Witness};
 use framecheck_trace::{Base, Seen};
 
+use self::activations::Activations;
 use crate::Error;
 use crate::unwinder::{Logical, Scope};
 
@@ -21,6 +25,8 @@ pub(crate) struct Observed {
     pub work: Option<u32>,
     /// What an unwinder should report.
     pub logical: Logical,
+    /// The same, if the image has a call path.
+    pub path: Option<CallPath>,
 }
 
 /// A machine frame.
@@ -29,6 +35,7 @@ struct Running<'a> {
     index: usize,
     /// From 1 for the oldest.
     depth: usize,
+    /// As the witness knows it.
     pc: u64,
     note: &'a Note,
 }
@@ -44,17 +51,36 @@ pub(crate) struct Oracle<'a> {
     interpreted: HashMap<usize, Position>,
     /// The same for those that a deoptimisation is making.
     unpacking: Vec<(usize, Position)>,
+    /// The code that has been put in place, the latest last.
+    placed: Vec<&'a Placement>,
+    activations: Option<Activations>,
 }
 
 impl<'a> Oracle<'a> {
     pub fn new(case: &'a Case, witness: &'a Witness) -> Self {
         let (held, just_put, interpreted, unpacking) = Default::default();
-        Self { witness, interpreter: Interpreter::new(case), held, just_put, interpreted, unpacking }
+        let placed = witness.placements.iter().filter(|it| it.from.is_none()).collect();
+        let (interpreter, activations) =
+            (Interpreter::new(case), witness.has_call_path.then(Activations::default));
+        Self { witness, interpreter, held, just_put, interpreted, unpacking, placed, activations }
+    }
+
+    /// The address by which the witness knows the code that is now at `address`.
+    pub fn home(&self, address: u64) -> u64 {
+        self.placed.iter().rev().find_map(|it| it.home_of(address)).unwrap_or(address)
     }
 
     pub fn observe(&mut self, seen: &Seen<'_>) -> Result<Observed, Error> {
+        let pc = seen.stop.registers.pc;
+        for placement in self.witness.placements.iter().filter(|it| it.from == Some(pc)) {
+            self.placed.retain(|earlier| earlier.from != placement.from);
+            self.placed.push(placement);
+        }
         let frames = self.frames(seen)?;
         let top = &frames[0];
+        if let Some(activations) = &mut self.activations {
+            activations.observe(self.witness, top.note, top.pc != pc);
+        }
         if let Some((value, register)) = std::mem::replace(&mut self.just_put, top.note.puts) {
             self.held.insert((top.depth, value), seen.stop.registers.general[register]);
         }
@@ -75,13 +101,16 @@ impl<'a> Oracle<'a> {
         let work = starts_work.then(|| self.check_work(&frames)).transpose()?;
         let mut logical = Logical::default();
         frames.iter().try_for_each(|frame| self.expect(&mut logical, frame))?;
-        Ok(Observed { index: self.witness.index_of(top.pc).unwrap_or_default(), work, logical })
+        let path = self.activations.as_ref().map(Activations::path);
+        Ok(Observed { index: self.witness.index_of(top.pc).unwrap_or_default(), work, logical, path })
     }
 
     /// Returns the line of the `work`.
     fn check_work(&mut self, frames: &[Running<'a>]) -> Result<u32, Error> {
-        let executed: Vec<_> =
-            frames.iter().flat_map(|frame| self.positions(frame)).map(|it| it.frame).collect();
+        let executed: Vec<_> = match &self.activations {
+            Some(activations) => activations.positions().map(|it| it.frame).collect(),
+            None => frames.iter().flat_map(|frame| self.positions(frame)).map(|it| it.frame).collect(),
+        };
         let line = executed.first().map_or(0, |frame| frame.line);
         if self.interpreter.next_work().is_some_and(|meant| meant.iter().rev().eq(&executed)) {
             return Ok(line);
@@ -97,7 +126,8 @@ impl<'a> Oracle<'a> {
         if seen.stack.base != Base::Outermost {
             return Err(Error::Harness(format!("the truth has lost the stack at {pc:#x}")));
         }
-        let pcs: Vec<u64> = std::iter::once(pc).chain(seen.stack.callers().map(|frame| frame.pc)).collect();
+        let callers = seen.stack.callers().map(|frame| self.home(frame.pc.wrapping_sub(1)).wrapping_add(1));
+        let pcs: Vec<u64> = std::iter::once(self.home(pc)).chain(callers).collect();
         let frames =
             pcs.iter().enumerate().map(|(index, &pc)| match self.witness.instruction(pc, index > 0) {
                 Some(note) => Ok(Running { index, depth: pcs.len() - index, pc, note }),

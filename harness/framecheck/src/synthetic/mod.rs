@@ -1,0 +1,142 @@
+//! Runs one case in one dialect on one architecture.
+
+mod details;
+
+use std::ops::ControlFlow;
+
+use framecheck_recording::Arch;
+use framecheck_synth::{Case, Dialect};
+use framecheck_trace::{Decoder, Handover, Seen, Stepper, step_image};
+
+use self::details::{Details, Namer};
+use crate::judge::{Judge, Oracle, Subject};
+use crate::unwinder::Unwinder;
+use crate::{Error, Outcome, Verdict};
+
+/// What to run.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    /// The case's name in results.
+    pub name: &'a str,
+    /// The case.
+    pub case: &'a Case,
+    /// The instruction set.
+    pub arch: Arch,
+    /// The runtime and version.
+    pub dialect: &'static Dialect,
+    /// Whether to fill in [`CaseRun::listing`] and [`CaseRun::work_stacks`].
+    pub detailed: bool,
+}
+
+impl Job<'_> {
+    /// Why the dialect cannot express the case, with the line at fault.
+    pub fn obstacle(&self) -> Option<String> {
+        self.dialect.obstacle(self.case).map(|error| format!("line {}: {}", error.line, error.message))
+    }
+}
+
+/// One static instruction, as the first unwinder fared there.
+#[derive(Clone, Debug)]
+pub struct Line {
+    /// Its function.
+    pub function: String,
+    /// Its offset there.
+    pub offset: u64,
+    /// Its disassembly, or why there is none.
+    pub text: String,
+    /// The rule that the unwinder used.
+    pub rule: String,
+    /// The inlined frames that the unwinder reported here, or at the return
+    /// address if this is a call.
+    pub scopes: String,
+    /// The worst verdict, or `None` if it never ran.
+    pub verdict: Option<Verdict>,
+}
+
+/// The results of a [`Job`].
+#[derive(Clone, Debug)]
+pub struct CaseRun {
+    /// One for each unwinder.
+    pub outcomes: Vec<Outcome>,
+    /// The case's lines that have a statement or an instruction which never ran. The
+    /// runtime's own code is line 0.
+    pub idle_lines: Vec<u32>,
+    /// Every instruction and piece of padding, in address order.
+    pub listing: Vec<Line>,
+    /// The first unwinder's distinct stacks at the start of `work` statements, in
+    /// order of appearance, with how often each was seen.
+    pub work_stacks: Vec<(String, u64)>,
+}
+
+/// Compiles the case, steps it and grades `unwinders`. `on_stop` is called at
+/// each stop, to show progress.
+///
+/// # Errors
+/// Fails if the case is not applicable or cannot be compiled or stepped, or if the witnesses of its
+/// logical frames disagree.
+pub fn run_case(
+    job: Job<'_>,
+    unwinders: &mut [Box<dyn Unwinder>],
+    on_stop: &dyn Fn(),
+) -> Result<CaseRun, Error> {
+    let built = job.dialect.build(job.case, job.arch)?;
+    let functions = |id| built.witness.function(id).map(|name| job.case.name(name).to_owned());
+    let (mut judge, mut oracle) =
+        (Judge::new(unwinders, Handover::HINDSIGHT), Oracle::new(job.case, &built.witness));
+    judge.is_eager = job.detailed;
+    let (mut ran, mut details, mut failure) =
+        (vec![false; built.witness.notes.len()], Details::default(), None);
+    let decoder = Decoder::new(job.arch)?;
+    let mut observe = |mut seen: Seen<'_>| {
+        let mut observed = oracle.observe(&seen)?;
+        seen.path = observed.path.take();
+        let answer = judge.hear(&seen, observed.logical.clone())?.filter(|_| job.detailed).cloned();
+        ran[observed.index] = true;
+        if let Some(answer) = answer {
+            if details.is_empty() {
+                // The listing also names code that has yet to run, or never does.
+                built.witness.notes.iter().for_each(|note| judge.names.note(&seen.stop, note.address));
+            }
+            let namer = Namer { built: &built, oracle: &oracle, names: &judge.names, functions: &functions };
+            details.note_instruction(observed.index, || {
+                (
+                    seen.stop.registers.pc,
+                    namer.disassemble(&decoder, &seen.stop),
+                    judge.unwinders[0].explain(&seen.stop),
+                )
+            });
+            details.note_stack(&namer, &observed, &answer);
+        }
+        on_stop();
+        Ok::<_, Error>(())
+    };
+    step_image(&built.image, Stepper::best_for(job.arch)?, &mut |seen| {
+        failure = observe(seen).err();
+        if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    failure.map_or_else(|| oracle.finish(), Err)?;
+
+    let unmet_expects = job.case.unmet_expects().iter().map(|expect| expect.line).collect();
+    let subject = Subject {
+        case: job.name,
+        runtime: job.dialect.runtime,
+        version: job.dialect.version,
+        unmet_expects,
+        functions: &functions,
+    };
+    let (outcomes, verdicts): (Vec<_>, Vec<_>) = judge.finish(&[], &subject)?.into_iter().unzip();
+    let idle = built.witness.notes.iter().zip(&ran).filter(|(note, ran)| !**ran && !note.role.is_dead());
+    let mut idle_lines: Vec<_> = idle.map(|(note, _)| note.line).chain(job.case.unreached_lines()).collect();
+    idle_lines.sort_unstable();
+    idle_lines.dedup();
+    let listing = verdicts
+        .first()
+        .filter(|_| job.detailed)
+        .map(|verdicts| details.listing(&built, &judge.names, verdicts));
+    Ok(CaseRun {
+        outcomes,
+        idle_lines,
+        listing: listing.unwrap_or_default(),
+        work_stacks: details.work_stacks(),
+    })
+}
