@@ -260,7 +260,10 @@ impl Truth {
             self.change(self.stack.with(interrupted.frame, true).with(caller, false));
             self.signals.push(interrupted);
             self.event = Some(Event::Signal);
-        } else if decoded.kind == Kind::Call && self.has_called(before, next, decoded.is_conditional, now) {
+        } else if decoded.kind == Kind::Call
+            && self.has_called(before, next, decoded.is_conditional, now)
+            && !self.enters_bridge(before.pc, now.frame.pc)
+        {
             if let Some(jvm) = jvm {
                 jvm.call(self, stop);
             }

@@ -6,11 +6,14 @@
 
 use std::ops::Range;
 
-use framecheck_recording::{Frame, Module, Stop};
+use framecheck_recording::{Arch, Frame, Module, Stop};
 use object::{Object, ObjectSegment, ObjectSymbol};
 
 use super::{Event, Handover, Step, Truth};
 use crate::decode::Kind;
+
+/// The instructions of a call on aarch64: four that load its target, and a `blr`.
+const FAR_CALL: usize = 5;
 
 #[derive(Default)]
 pub(super) struct PyPy {
@@ -46,6 +49,17 @@ impl PyPy {
 }
 
 impl Truth {
+    /// Whether the call from `from` to `to` only leads a guard to its bridge, which goes on in
+    /// the same frame. On aarch64 the guard's stub has then been overwritten with a far call,
+    /// so a branch has led straight to that.
+    pub(super) fn enters_bridge(&self, from: u64, to: u64) -> bool {
+        self.arch == Arch::Aarch64
+            && self.straight == FAR_CALL
+            && self.recent.len() > FAR_CALL
+            && self.pypy.holds(from)
+            && self.pypy.holds(to)
+    }
+
     /// Ends the newest call if the instruction `before` has given it up. Since the code
     /// last called or returned, it has been on its way there.
     pub(super) fn drop_abandoned_call(&mut self, before: &Step, now: Frame) {
