@@ -39,6 +39,8 @@ pub enum Role {
 pub enum Change {
     /// It makes a new one, of the function with this [`Position::id`].
     Calls(u32),
+    /// It makes one that takes over from the function that is most deeply inlined.
+    Continues(u32),
     /// It puts the function on the shadow stack.
     Links,
     /// It takes it off again, for good.

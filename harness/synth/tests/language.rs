@@ -52,7 +52,7 @@ fn mistakes_about_tiers_and_exceptions_are_named_at_their_lines() {
 }
 
 #[test]
-fn mistakes_about_compiling_and_freeing_are_named_at_their_lines() {
+fn mistakes_about_traces_are_named_at_their_lines() {
     refuses("fn main {\n  compile f\n}\nfn f", 2, "`f` has code already");
     refuses("fn main {\n  free f\n  free f\n}\nfn f", 3, "`f` has no code to free");
     refuses("fn main { call f }\nfn f {\n  free main\n}", 3, "`main` is running the code");
@@ -63,6 +63,9 @@ fn mistakes_about_compiling_and_freeing_are_named_at_their_lines() {
     refuses("fn main tier=native\nfn g tier=interpreted reuses=main", 2, "native function cannot be reused");
     refuses("fn main\nfn g tier=interpreted reuses=mian", 2, "no `fn` is named `mian`");
     refuses("fn main tier=native {\n  bridge { }\n}", 2, "a native function cannot use `bridge`");
+    refuses("fn main { inline f {\n  call f continues=#true\n  work 1\n} }\nfn f", 2, "the last statement");
+    refuses("fn main { inline g {\n  call f continues=#true\n} }\nfn f", 2, "an `inline` of its callee");
+    refuses("fn main { inline f {\n  call f continues=#true\n} }\nfn f tier=native", 2, "a native function");
     refuses("fn main { bridge {\n  loop 2 osr=1 { }\n} }", 2, "a `bridge` cannot use `osr`");
 }
 

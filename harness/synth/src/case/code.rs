@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Case, CaseError, Function, Mode, Site, Source, Statement, Tier};
+use super::{Action, Case, CaseError, Function, Mode, Site, Source, Statement, Tier, Way};
 
 /// Two functions that share an address cannot both start with code.
 pub(super) fn check_reuse(source: &Source, functions: &[Function]) -> Result<(), CaseError> {
@@ -18,6 +18,32 @@ pub(super) fn check_reuse(source: &Source, functions: &[Function]) -> Result<(),
             continue;
         };
         return Err(source.error(function.span, mistake));
+    }
+    Ok(())
+}
+
+/// A call that `continues` is the last statement of an `inline` of its callee.
+pub(super) fn check_continuations(source: &Source, functions: &[Function]) -> Result<(), CaseError> {
+    for function in functions {
+        // An `inline` comes ahead of the statements in it.
+        let mut endings = HashSet::new();
+        for statement in function.statements() {
+            let mistake = match &statement.action {
+                Action::Inline { name, body } => {
+                    endings.extend(body.last().map(|last| (last.site, *name)));
+                    continue;
+                }
+                Action::Call { callee, way: Way::Continuing, .. } => match &functions[*callee] {
+                    callee if [function.tier, callee.tier].contains(&Tier::Native) => {
+                        "a call from or to a native function cannot use `continues`"
+                    }
+                    callee if endings.contains(&(statement.site, callee.name)) => continue,
+                    _ => "a call that `continues` must be the last statement of an `inline` of its callee",
+                },
+                _ => continue,
+            };
+            return Err(source.error(statement.span, mistake));
+        }
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use super::code::Code;
 use super::parse::Expect;
 use super::{
     Action, Case, CaseError, Condition, Event, Function, LogicalFrame, Mode, Name, Profile, Site, Statement,
-    Tier,
+    Tier, Way,
 };
 
 /// Statements, loop rounds and `work` instructions that one case may run.
@@ -66,6 +66,8 @@ struct Activation {
     stack: u64,
     /// The statement in its caller.
     call: Option<Site>,
+    /// The `inline` whose logical frame it has taken over.
+    continues: Option<LogicalFrame>,
     mode: Mode,
     is_native: bool,
     /// It goes on in the interpreter once its callee is done.
@@ -107,7 +109,7 @@ impl<'a> Interpreter<'a> {
             survey: Survey::default(),
             profile: Profile::new(case.sites),
         };
-        interpreter.enter(case.main, None);
+        interpreter.enter(case.main, None, None);
         interpreter
     }
 
@@ -164,7 +166,7 @@ impl<'a> Interpreter<'a> {
         self.record(site, Event::Starts);
         match &statement.action {
             Action::Work(count) => self.spend(u64::from(*count) - 1, (*count).into()),
-            Action::Copy(words) => self.spend((*words).into(), 8 * u64::from(*words)),
+            Action::Copy(words) | Action::Fill(words) => self.spend((*words).into(), 8 * u64::from(*words)),
             Action::Inline { name, body } => self.open_frame(*name, body, site, Kind::Inline),
             Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) => {}
             Action::Suspend => self.exit_code(),
@@ -185,13 +187,15 @@ impl<'a> Interpreter<'a> {
                 self.spend(values.len() as u64, values.len() as u64 * OVERHEAD);
                 self.open(body, site, Kind::Plain);
             }
-            Action::Call { callee, args, .. } => {
+            Action::Call { callee, args, way } => {
                 self.spend((*args).into(), 4 * u64::from(*args));
-                self.enter(*callee, Some(site));
+                let continues = self.logical.pop_if(|_| *way == Way::Continuing);
+                self.enter(*callee, Some(site), continues);
             }
             Action::TailCall { callee, .. } => {
+                let continues = self.activations.last_mut().and_then(|top| top.continues.take());
                 let call = self.leave();
-                self.enter(*callee, call);
+                self.enter(*callee, call, continues);
             }
             Action::Return => self.return_at(site),
             Action::Alloca(bytes) => self.grow(u64::from(*bytes) + 16),
@@ -353,7 +357,7 @@ impl<'a> Interpreter<'a> {
         self.open(block, site, kind);
     }
 
-    fn enter(&mut self, index: usize, call: Option<Site>) {
+    fn enter(&mut self, index: usize, call: Option<Site>, continues: Option<LogicalFrame>) {
         let (function, size) = (&self.case.functions[index], self.frame_sizes[index]);
         let (mode, event) = if self.code.exists(index) {
             (Mode::Compiled, Event::CallsCompiled)
@@ -367,6 +371,7 @@ impl<'a> Interpreter<'a> {
             logical: self.logical.len(),
             stack: self.stack,
             call,
+            continues,
             mode,
             is_native: function.tier == Tier::Native,
             is_invalid: false,
@@ -383,6 +388,7 @@ impl<'a> Interpreter<'a> {
         let activation = self.activations.pop()?;
         self.cursors.truncate(activation.cursors);
         self.logical.truncate(activation.logical);
+        self.logical.extend(activation.continues);
         self.stack = activation.stack;
         activation.call
     }

@@ -209,8 +209,9 @@ pub(crate) enum Action {
     /// For this many milliseconds, in a system call.
     Sleep(u32),
     Safepoint,
-    /// This many words, in a stub of the runtime's.
+    /// Both act on this many words, in a stub of the runtime's.
     Copy(u32),
+    Fill(u32),
     Try {
         body: Vec<Statement>,
         handler: Vec<Statement>,
@@ -258,6 +259,8 @@ pub(crate) enum Way {
     Indirect,
     Patchable,
     Via(Dispatch),
+    /// It ends an `inline` of the callee, which goes on as the same logical frame.
+    Continuing,
 }
 
 /// A stub that picks a call's target.
@@ -282,10 +285,11 @@ pub(crate) enum Held {
 }
 
 impl Action {
-    /// Why a dialect whose code is all in place from the start cannot express it.
-    pub fn needs_changing_code(&self) -> Option<&'static str> {
+    /// Why a dialect that compiles whole functions, all beforehand, cannot express it.
+    pub fn needs_tracing_jit(&self) -> Option<&'static str> {
         match self {
             Self::Bridge { .. } => Some("only a tracing JIT has bridges"),
+            Self::Call { way: Way::Continuing, .. } => Some("only a tracing JIT inlines part of a function"),
             Self::Compile(_) | Self::Free(_) => Some("this dialect's code is in place for the whole run"),
             _ => None,
         }

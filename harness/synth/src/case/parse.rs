@@ -13,7 +13,7 @@ use super::{
     Statement, Survey, Tier, Way, code, statements, syntax,
 };
 
-const STATEMENTS: [&str; 23] = [
+const STATEMENTS: [&str; 24] = [
     "work",
     "inline",
     "loop",
@@ -27,6 +27,7 @@ const STATEMENTS: [&str; 23] = [
     "safepoint",
     "sleep",
     "copy",
+    "fill",
     "try",
     "catch",
     "throw",
@@ -122,6 +123,7 @@ fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expe
     let functions = definitions.into_iter().map(|(name, node)| parser.function(name, node, unwind_tables));
     let functions: Vec<_> = functions.collect::<Result<_, _>>()?;
     code::check_reuse(source, &functions)?;
+    code::check_continuations(source, &functions)?;
     let main = *parser
         .callees
         .get("main")
@@ -275,6 +277,7 @@ impl<'a> Parser<'a> {
             "safepoint" => Action::Safepoint,
             "sleep" => Action::Sleep(node.number_argument(0..=60_000)?),
             "copy" => Action::Copy(node.number_argument(1..=255)?),
+            "fill" => Action::Fill(node.number_argument(16..=255)?),
             "try" => Action::Try { body: self.block(node.block())?, handler: Vec::new() },
             "throw" => Action::Throw { implicit: node.flag("implicit", false)? },
             "deoptimise" => self.require_managed(node, "deoptimise").map(|()| Action::Deoptimise)?,
@@ -399,12 +402,17 @@ impl<'a> Parser<'a> {
 }
 
 fn way(node: &mut Node<'_>) -> Result<Way, CaseError> {
-    match (node.flag("indirect", false)?, node.flag("patchable", false)?, node.choice("via", &DISPATCHES)?) {
-        (false, false, None) => Ok(Way::Direct),
-        (true, false, None) => Ok(Way::Indirect),
-        (false, true, None) => Ok(Way::Patchable),
-        (false, false, Some(stub)) => Ok(Way::Via(stub)),
-        _ => Err(node.error("a call takes only one of `indirect`, `patchable` and `via`")),
+    let mut flag = |key, way| Ok(node.flag(key, false)?.then_some(way));
+    let ways = [
+        flag("indirect", Way::Indirect)?,
+        flag("patchable", Way::Patchable)?,
+        flag("continues", Way::Continuing)?,
+        node.choice("via", &DISPATCHES)?.map(Way::Via),
+    ];
+    match ways.into_iter().flatten().collect::<Vec<_>>()[..] {
+        [] => Ok(Way::Direct),
+        [way] => Ok(way),
+        _ => Err(node.error("a call takes only one of `indirect`, `patchable`, `continues` and `via`")),
     }
 }
 

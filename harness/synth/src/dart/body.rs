@@ -340,6 +340,7 @@ impl Flow for Body<'_, '_> {
             Action::Throw { .. } => self.throw(statement),
             Action::Suspend => self.suspend(),
             Action::Alloca(_)
+            | Action::Fill(_)
             | Action::Deoptimise
             | Action::Invalidate
             | Action::Bridge { .. }

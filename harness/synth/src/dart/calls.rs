@@ -64,7 +64,7 @@ impl Body<'_, '_> {
         let (m, unit) = (self.unit.m, &mut *self.unit);
         let (entries, target) = (unit.entries[callee], m.scratch[1]);
         match (way, entries.monomorphic) {
-            (Way::Direct | Way::Patchable, _) => unit.call(Op::Call(entries.normal)),
+            (Way::Direct | Way::Patchable | Way::Continuing, _) => unit.call(Op::Call(entries.normal)),
             // A closure.
             (Way::Indirect, _) => {
                 unit.load_address(target, entries.normal);

@@ -86,6 +86,7 @@ fn lack(
     let is_native = function.tier == Tier::Native;
     match statement.action {
         Action::Deoptimise | Action::Invalidate => Some(NO_INTERPRETER),
+        Action::Fill(_) => Some("Dart has no stub that fills an array"),
         Action::Alloca(_) => Some("Dart's frames have a fixed size"),
         Action::TailCall { callee, .. } if is_native || case.functions[callee].tier == Tier::Native => {
             Some("only Dart functions make tail calls, and only to each other")
@@ -94,7 +95,7 @@ fn lack(
         _ if is_native && case.profile.has(statement.site, Mode::Compiled, Event::Throws) => {
             Some("Dart's exceptions do not cross C")
         }
-        _ => statement.action.needs_changing_code(),
+        _ => statement.action.needs_tracing_jit(),
     }
 }
 

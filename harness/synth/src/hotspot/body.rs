@@ -270,6 +270,7 @@ impl<'j, 'a> Body<'j, 'a> {
             }
             Action::Sleep(milliseconds) => _ = self.jvm.call_runtime(Vm::Sleep(milliseconds)),
             Action::Copy(words) => self.jvm.copy(words),
+            Action::Fill(words) => self.jvm.fill(words),
             Action::Interrupt => self.jvm.assign_in_thread(m.polling_word(), 1),
             Action::Deoptimise => self.uncommon_trap(statement),
             Action::Invalidate => {

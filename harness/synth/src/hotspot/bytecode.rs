@@ -295,6 +295,7 @@ impl Compiler<'_> {
             Action::Safepoint => self.call_vm(Vm::AtSafepoint),
             Action::Sleep(milliseconds) => self.call_vm(Vm::Sleep(milliseconds)),
             Action::Copy(words) => self.call_vm(Vm::ArrayCopy(words)),
+            Action::Fill(words) => self.call_vm(Vm::ArrayFill(words)),
             Action::Invalidate => self.call_vm(Vm::DeoptimiseSender),
             Action::Alloca(_)
             | Action::TailCall { .. }

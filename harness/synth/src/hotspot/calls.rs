@@ -114,6 +114,7 @@ impl Body<'_, '_> {
             }
             Way::Indirect | Way::Via(Dispatch::Vtable) => (Routine::VtableStub, 0),
             Way::Via(Dispatch::Itable) => (Routine::ItableStub, klass::INTERFACE.into()),
+            Way::Continuing => unreachable!("the case is not applicable"),
             RESOLVER => (Routine::ResolveCall, 0),
             METHOD_HANDLE => (Routine::Nmethod(jvm.linker(), None, Part::Verified), 0),
             // JDK 23 did away with the buffer.

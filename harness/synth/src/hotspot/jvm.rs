@@ -233,6 +233,7 @@ impl<'a> Jvm<'a> {
             Routine::ResultHandler => self.emit(Op::Return),
             Routine::Template(opcode) => self.template(opcode),
             Routine::ArrayCopy => self.array_copy(),
+            Routine::ArrayFill => self.array_fill(),
             Routine::EntryBarrier => self.entry_barrier_stub(),
             Routine::Adapter(parameters, Adapter::I2c) => self.i2c(parameters),
             Routine::Adapter(parameters, Adapter::C2i(Part::Verified)) => self.c2i(parameters),

@@ -67,7 +67,7 @@ fn obstacle(case: &Case) -> Option<CaseError> {
         Action::Alloca(_) => Some("HotSpot's frames have a fixed size"),
         Action::TailCall { .. } => Some("HotSpot makes no tail calls"),
         Action::Suspend => Some("HotSpot suspends whole threads, and no single frame"),
-        _ => action.needs_changing_code(),
+        _ => action.needs_tracing_jit(),
     });
     lacking.or_else(|| Class::compile(case).err())
 }

@@ -40,6 +40,7 @@ pub(super) enum Routine {
     NativeEntry,
     Template(Opcode),
     ArrayCopy,
+    ArrayFill,
     EntryBarrier,
     SignatureHandler,
     /// The interpreter's entry of the method through which method handles are called.
@@ -127,7 +128,7 @@ impl Routine {
             | Self::NativeEntry
             | Self::ResultHandler
             | Self::Template(_) => ("Interpreter", Kind::Buffer),
-            Self::ArrayCopy | Self::EntryBarrier => {
+            Self::ArrayCopy | Self::ArrayFill | Self::EntryBarrier => {
                 (renamed("StubRoutines (2)", "StubRoutines (finalstubs)"), Kind::Buffer)
             }
             Self::SignatureHandler => ("native signature handlers", Kind::Buffer),

@@ -205,6 +205,52 @@ impl Jvm<'_> {
         self.emit(Op::Return);
     }
 
+    /// Calls the stub that fills an array.
+    pub fn fill(&mut self, words: u32) {
+        let ([to, _, count, _], array) =
+            (self.m.arguments, self.memory.allocate(u64::from(words) * self.m.word as u64));
+        self.constant(to, array);
+        self.constant(count, words.into());
+        let call = self.far_call(Routine::ArrayFill);
+        self.emit_call(call);
+    }
+
+    pub fn array_fill(&mut self) {
+        let (m, [to, value, count, _]) = (self.m, self.m.arguments);
+        self.enter();
+        if m.arch == Arch::Aarch64 {
+            self.fill_words();
+        } else {
+            self.count_down(count, |jvm| {
+                jvm.store(value, to, 0);
+                jvm.add(to, to, m.word);
+            });
+        }
+        self.leave();
+        self.emit(Op::Return);
+    }
+
+    /// `MacroAssembler::fill_words`, less its odd word. It jumps into a run of eight stores, so
+    /// that its first round does the odd pairs.
+    fn fill_words(&mut self) {
+        let [to, value, count, _] = self.m.arguments;
+        let (odd, [t, v, c]) = (8, [to, value, count].map(u32::from));
+        let encoded = |jvm: &mut Self, word: u32| jvm.emit(Op::Encoded(word.to_le_bytes().into()));
+        // and x8, count, #14
+        encoded(self, 0x927f_0808 | c << 5);
+        self.emit(Op::Subtract { to: count, right: odd });
+        self.emit(Op::Index { to, base: to, index: odd, shift: 3, down: false });
+        // adr x9, the end of the stores; sub x9, x9, x8, lsl #1; br x9
+        [0x1000_0189, 0xcb08_0529, 0xd61f_0120].into_iter().for_each(|word| encoded(self, word));
+        self.add(to, to, 128);
+        // stp value, value, [to, #16 * pair]
+        (-8..0i32).for_each(|pair| {
+            encoded(self, 0xa900_0000 | (2 * pair & 0x7f).cast_unsigned() << 15 | v << 10 | t << 5 | v)
+        });
+        // subs count, count, #16; b.ge to the addition
+        [0xf100_4000 | c << 5 | c, 0x54ff_feca].into_iter().for_each(|word| encoded(self, word));
+    }
+
     /// On x86_64 a word lies between its return address and its saved frame pointer.
     pub fn entry_barrier_stub(&mut self) {
         let (has_cookie, arguments) = (self.m.arch == Arch::X86_64, &self.m.arguments.to_owned()[..2]);

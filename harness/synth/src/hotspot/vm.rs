@@ -25,6 +25,7 @@ pub(super) enum Vm {
     ResolveCall,
     Sleep(u32),
     ArrayCopy(u32),
+    ArrayFill(u32),
     /// Takes a return address.
     HandlerForReturnAddress,
     HandlerForPc,
@@ -77,6 +78,7 @@ impl Vm {
             Self::ResolveCall => "SharedRuntime::resolve_opt_virtual_call_C",
             Self::Sleep(_) => "os::naked_sleep",
             Self::ArrayCopy(_) => "JVM_ArrayCopy",
+            Self::ArrayFill(_) => "Unsafe_SetMemory0",
             Self::HandlerForReturnAddress => "SharedRuntime::exception_handler_for_return_address",
             Self::HandlerForPc => "SharedRuntime::compute_compiled_exc_handler",
             Self::HandlerForBytecode => "InterpreterRuntime::exception_handler_for_exception",
@@ -222,6 +224,7 @@ impl Jvm<'_> {
             }
             Vm::ResolveCall => self.resolve_call(),
             Vm::ArrayCopy(words) => self.copy(words),
+            Vm::ArrayFill(words) => self.fill(words),
             Vm::HandlerForReturnAddress => self.look_up(Table::Handlers),
             Vm::HandlerForPc => {
                 self.load_from_thread(first, self.field("JavaThread::_exception_pc"));

@@ -143,6 +143,7 @@ impl<'l, 'a> Body<'l, 'a> {
                 self.emit(Op::Nop);
             }
             Action::Copy(_)
+            | Action::Fill(_)
             | Action::Try { .. }
             | Action::Throw { .. }
             | Action::Deoptimise
@@ -279,7 +280,7 @@ impl<'l, 'a> Body<'l, 'a> {
             (self.frame.depth(), self.pass_arguments(args), self.frame.convention.scratch[0]);
         let start = self.program().here();
         match way {
-            Way::Direct => self.emit(Op::Call(callee)),
+            Way::Direct | Way::Continuing => self.emit(Op::Call(callee)),
             Way::Patchable => self.emit(Op::PatchableCall(callee)),
             Way::Indirect | Way::Via(_) => {
                 self.emit(Op::AddressOf { to: scratch, label: callee });

@@ -35,12 +35,14 @@ fn obstacle(case: &Case) -> Option<CaseError> {
     interpreted.map(|function| case.source.error(function.span, NO_INTERPRETER)).or_else(|| {
         case.first_lacking(|action| match action {
             Action::Deoptimise | Action::Invalidate => Some(NO_INTERPRETER),
-            Action::Call { way: Way::Via(_), .. } | Action::Copy(_) => Some("LLVM generates no stubs"),
+            Action::Call { way: Way::Via(_), .. } | Action::Copy(_) | Action::Fill(_) => {
+                Some("LLVM generates no stubs")
+            }
             Action::Try { .. } | Action::Throw { .. } => {
                 Some("LLVM leaves exceptions to a language's own runtime")
             }
             Action::Suspend => Some("LLVM turns a coroutine into a state machine"),
-            _ => action.needs_changing_code(),
+            _ => action.needs_tracing_jit(),
         })
     })
 }

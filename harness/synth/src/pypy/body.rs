@@ -4,7 +4,7 @@ use framecheck_recording::Arch;
 
 use super::memory::{Field, Global};
 use super::runtime::Routine;
-use super::unit::{Unit, unique_id};
+use super::unit::{Part, Unit, unique_id};
 use crate::case::{Action, Event, Function, Mode, Statement, Tier};
 use crate::emit::{Label, Op, Operand, Program, Reg, Test};
 use crate::flow::{Counter, Flow, check_size};
@@ -97,11 +97,20 @@ impl<'a, 'b> Body<'a, 'b> {
 
     /// Passes on an exception that a call has left pending.
     pub fn check_exception(&mut self) {
-        let (pending, over) = (self.scratch()[0], self.unit.program.new_label());
+        let ([pending, _], (mut target, piece)) = (self.scratch(), self.landing);
+        self.used.push(target);
+        // A bridge gets to a handler in its loop by a far jump.
+        if piece != self.unit.piece() {
+            let uncarried = self.uncarried_out_of_line();
+            target = self.unit.in_part(Part::OutOfLine, |unit| {
+                let stub = unit.program.here();
+                unit.program.origin.uncarried = uncarried;
+                unit.far_jump(target, None);
+                stub
+            });
+        }
         self.unit.get(pending, Global::Exception);
-        self.unit.branch(pending, Test::Equal, Operand::Number(0), over);
-        self.jump(self.landing);
-        self.emit(Op::Label(over));
+        self.unit.branch(pending, Test::NotEqual, Operand::Number(0), target);
     }
 
     fn try_catch(&mut self, statement: &Statement) -> Result<(), CaseError> {

@@ -10,7 +10,7 @@ use super::runtime::Routine;
 use super::stubs::Callback;
 use super::unit::{Kind, Unit, unique_id};
 use crate::Change;
-use crate::case::{Event, Mode, Statement, Tier, Way};
+use crate::case::{Event, Statement, Tier, Way};
 use crate::emit::{Label, Op, Operand, Reg, Test};
 use crate::flow::Flow;
 
@@ -56,12 +56,17 @@ impl Body<'_, '_> {
             self.unit.store(value, self.jitframe, forced);
         }
         if self.happens(statement, Event::Starts) {
-            match self.assembler_entry(statement, callee, way) {
-                Some(entry) => self.call_assembler(statement, callee, entry),
-                None => self.residual_call(callee, args),
-            }
-            if self.form == Form::Trace {
-                self.unit.reload_frame();
+            let id = unique_id(self.unit.case.functions[callee].name);
+            match (self.assembler_entry(statement, callee, way), way) {
+                (Some(entry), Way::Continuing) => {
+                    self.call_assembler(statement, entry, Change::Continues(id))
+                }
+                (Some(entry), _) => {
+                    self.call_assembler(statement, entry, Change::Calls(id));
+                    self.leave_callee();
+                }
+                (None, Way::Continuing) => self.enter_portal(callee, Change::Continues(id)),
+                (None, _) => self.residual_call(callee, args),
             }
         }
         if is_forced {
@@ -76,17 +81,17 @@ impl Body<'_, '_> {
         }
     }
 
-    /// The loop that a trace calls, if it knows its callee and that has one at some time.
+    /// The loop that a trace calls, unless it leaves the call to the library.
     fn assembler_entry(&mut self, statement: &Statement, callee: usize, way: Way) -> Option<Label> {
         let (function, unit) = (&self.unit.case.functions[callee], &mut *self.unit);
         let happens = |event| unit.case.profile.has(statement.site, self.mode, event);
         let (interprets, jumps) = (happens(Event::CallsInterpreted), happens(Event::CallsCompiled));
-        let has_loop = unit.case.profile.has(function.site, Mode::Compiled, Event::Starts);
+        let is_fixed = !unit.comes_and_goes(callee);
         match way {
             _ if self.form != Form::Trace || function.tier == Tier::Native => None,
-            Way::Direct if !interprets => Some(unit.entries[callee].compiled),
-            Way::Direct if !has_loop => None,
-            Way::Direct | Way::Patchable => {
+            Way::Direct | Way::Continuing if is_fixed && jumps => Some(unit.entries[callee].compiled),
+            Way::Direct if is_fixed => None,
+            Way::Direct | Way::Continuing | Way::Patchable => {
                 let new = Callback { entry: unit.program.new_label(), interprets, jumps, patch: None };
                 let callback = unit.callbacks.entry(callee).or_insert(new);
                 (callback.interprets, callback.jumps) =
@@ -98,26 +103,46 @@ impl Body<'_, '_> {
     }
 
     /// A plain call of another loop. If that leaves by a guard, a helper runs the rest of it.
-    fn call_assembler(&mut self, statement: &Statement, callee: usize, entry: Label) {
+    fn call_assembler(&mut self, statement: &Statement, entry: Label, change: Change) {
         let Machine { sp, ip, result, args: [jitframe, thread, ..], .. } = self.unit.m;
         let (exits, unit) = (self.happens(statement, Event::CalleeExits), &mut *self.unit);
         unit.add(jitframe, self.jitframe, unit.jitframe_size);
         unit.load(thread, sp, unit.m.thread_slot());
-        unit.far_call(entry, Some(Change::Calls(unique_id(unit.case.functions[callee].name))));
+        unit.far_call(entry, Some(change));
         // The callee's activation may still be the newest.
         let (scope, done) = (unit.program.origin.scope.take(), unit.program.new_label());
         unit.load(thread, result, unit.m.offset(Field::Descr));
         unit.load_int(ip, unit.done);
         unit.branch(thread, Test::Equal, Operand::Register(ip), done);
-        if exits {
-            let helper = unit.routine(Routine::AssemblerCallHelper);
-            unit.mov(jitframe, result);
-            unit.far_call(helper, None);
-        } else {
-            unit.emit(Op::Trap);
+        // The helper exists only if it runs, so a call that never does names its twin.
+        let helper = unit.routine(if exits { Routine::AssemblerCallHelper } else { Routine::PortalRunner });
+        let first = unit.program.len();
+        unit.mov(jitframe, result);
+        unit.far_call(helper, None);
+        if !exits {
+            unit.program.declare_dead(first);
         }
         unit.emit(Op::Label(done));
         unit.program.origin.scope = scope;
+        unit.reload_frame();
+    }
+
+    /// `ExecutionContext.leave`, which the caller's trace has inlined. A function that has gone
+    /// on in its own loop has no such store in its range.
+    fn leave_callee(&mut self) {
+        let context = self.unit.m.args[2];
+        self.unit.load_int(context, self.unit.execution_context);
+        self.unit.store(self.jitframe, context, 0);
+    }
+
+    /// The interpreter goes on with a function that has its CODE entry already.
+    fn enter_portal(&mut self, callee: usize, change: Change) {
+        let ([jitframe, code_object, ..], unit) = (self.unit.m.args, &mut *self.unit);
+        unit.add(jitframe, self.jitframe, unit.jitframe_size);
+        unit.emit(Op::Constant { to: code_object, value: unit.entries[callee].code_object });
+        unit.store(code_object, jitframe, unit.m.offset(Field::Descr));
+        let portal = unit.routine(Routine::PortalRunner);
+        unit.call_c(portal, Some(change));
     }
 
     /// A call of C, with `args` words on the stack. A trace on x86_64 has room for twelve.
@@ -132,6 +157,9 @@ impl Body<'_, '_> {
         self.unit.call_through_c(callee, self.jitframe);
         if extra > 0 {
             self.unit.add(sp, sp, extra);
+        }
+        if self.form == Form::Trace {
+            self.unit.reload_frame();
         }
     }
 

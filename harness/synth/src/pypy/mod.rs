@@ -45,6 +45,7 @@ pub(crate) const DIALECT: Dialect = Dialect {
 
 fn obstacle(case: &Case) -> Option<CaseError> {
     case.first_lacking(|action| match action {
+        Action::Fill(_) => Some("PyPy has no stub that fills an array"),
         Action::Alloca(_) => Some("PyPy's frames have a fixed size"),
         Action::TailCall { .. } => Some("PyPy makes no tail calls"),
         _ => None,

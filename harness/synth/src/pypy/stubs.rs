@@ -19,7 +19,7 @@ pub(super) struct Callback {
     /// Whether it is ever called in each of those states.
     pub interprets: bool,
     pub jumps: bool,
-    /// The piece with the jump, if in both.
+    /// The piece with the jump, unless that is there for the whole run.
     pub patch: Option<usize>,
 }
 
@@ -40,13 +40,19 @@ impl Unit<'_> {
             let (name, entries) =
                 (self.case.name(self.case.functions[function].name), self.entries[function]);
             let back = self.begin_entry(format!("callback {name}"), Owner::default(), callback.entry, 0);
-            if callback.interprets {
+            // It may lead to a loop only while that exists.
+            let (first, has_body) =
+                (self.program.len(), callback.interprets || self.comes_and_goes(function));
+            if has_body {
                 self.call_portal(entries.code_object);
             } else {
                 self.far_jump(entries.compiled, None);
             }
+            if has_body && !callback.interprets {
+                self.program.declare_dead(first);
+            }
             self.end_block(16, back);
-            if callback.interprets && callback.jumps {
+            if has_body && callback.jumps {
                 let start = self.program.new_label();
                 let back =
                     self.begin(format!("patch of callback {name}"), Kind::Patch(callback.entry), start);

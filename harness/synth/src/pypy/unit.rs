@@ -1,6 +1,6 @@
 //! What the functions and routines of an image share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::replace;
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use super::masm::Machine;
 use super::memory::{Arena, Field, STACK_END, STACK_LENGTH, add_threads};
 use super::runtime::Routine;
 use super::stubs::Callback;
-use crate::case::{Mode, Site, Tier, loop_depth};
+use crate::case::{Action, Mode, Site, Statement, Tier, loop_depth};
 use crate::eh_frame::Description;
 use crate::elf::{CODE_ADDRESS, DATA_ADDRESS, HEAP_ADDRESS};
 use crate::emit::{Label, Op, Origin, Program};
@@ -85,6 +85,8 @@ pub(super) struct Unit<'a> {
     /// The address of the [`Global`](super::memory::Global)s.
     pub globals: u32,
     pub thread: u32,
+    /// Its first word is the newest frame.
+    pub execution_context: u32,
     pub codemap_head: u32,
     /// The descr of a frame that has finished.
     pub done: u32,
@@ -101,6 +103,7 @@ pub(super) struct Unit<'a> {
     pub return_addresses: Vec<Label>,
     pub serial: u32,
     pub draft: Option<&'a Layout>,
+    changing: BTreeSet<usize>,
     routines: Vec<(Routine, Label)>,
     /// The piece and the part that are being added to, since this operation.
     at: (usize, Part, usize),
@@ -109,6 +112,11 @@ pub(super) struct Unit<'a> {
 /// A code object's `_vmprof_unique_id`.
 pub(super) fn unique_id(name: Name) -> u32 {
     4 * name.id() as u32
+}
+
+fn compiled_or_freed(statement: &Statement) -> Option<usize> {
+    let (Action::Compile(function) | Action::Free(function)) = statement.action else { return None };
+    Some(function)
 }
 
 impl<'a> Unit<'a> {
@@ -136,6 +144,7 @@ impl<'a> Unit<'a> {
             pieces: Vec::new(),
             globals: data.add(&[roots, STACK_END, STACK_LENGTH, 0]),
             thread: add_threads(&mut data, &mut heap, depth),
+            execution_context: heap.add(&[0]),
             codemap_head: data.add(&[0; 2 + Block::HEIGHT]),
             done: data.add(&[0]),
             first_jitframe: heap.reserve(depth * jitframe_size),
@@ -150,6 +159,7 @@ impl<'a> Unit<'a> {
             return_addresses: Vec::new(),
             serial: 0,
             draft,
+            changing: case.statements().filter_map(compiled_or_freed).collect(),
             routines: Vec::new(),
             at: (0, Part::Main, 0),
         })
@@ -181,6 +191,11 @@ impl<'a> Unit<'a> {
 
     pub fn starts_compiled(&self, function: usize) -> bool {
         self.case.functions[function].tier != Tier::Interpreted
+    }
+
+    /// Whether the case compiles or frees `function`.
+    pub fn comes_and_goes(&self, function: usize) -> bool {
+        self.changing.contains(&function)
     }
 
     /// The entry of code that is generated once something needs it.

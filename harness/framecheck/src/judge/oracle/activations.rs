@@ -19,6 +19,8 @@ struct Call {
     is_linked: bool,
     is_mapped: bool,
     has_finished: bool,
+    /// It has taken over from a function that is inlined in its caller, and that stands for it.
+    continues: bool,
 }
 
 impl Call {
@@ -36,7 +38,7 @@ impl Call {
         let inlined = self.positions.split_last().map_or(&[][..], |(_, inlined)| inlined);
         let inlined =
             inlined.iter().enumerate().map(move |(index, it)| activation(it.id, index >= self.uncarried));
-        let has_started = self.is_linked || !self.positions.is_empty();
+        let has_started = !self.continues && (self.is_linked || !self.positions.is_empty());
         inlined.chain(has_started.then(|| activation(self.function, self.is_linked || self.is_mapped)))
     }
 }
@@ -67,8 +69,9 @@ impl Activations {
 
     fn apply(&mut self, change: Change) {
         match (change, self.calls.last_mut()) {
-            (Change::Calls(function), _) => {
-                self.calls.push(Call { function: function.into(), ..Call::default() })
+            (Change::Calls(function) | Change::Continues(function), _) => {
+                let continues = matches!(change, Change::Continues(_));
+                self.calls.push(Call { function: function.into(), continues, ..Call::default() })
             }
             (Change::Links, Some(call)) => call.is_linked = true,
             (Change::Unlinks, _) => drop(self.calls.pop()),
@@ -80,7 +83,9 @@ impl Activations {
 
     /// Every logical frame, native ones included, newest first.
     pub fn positions(&self) -> impl Iterator<Item = Position> {
-        self.calls.iter().rev().flat_map(|call| call.positions.iter().copied())
+        let taken_over = std::iter::once(false).chain(self.calls.iter().rev().map(|call| call.continues));
+        (self.calls.iter().rev().zip(taken_over))
+            .flat_map(|(call, is_taken_over)| call.positions.iter().skip(is_taken_over.into()).copied())
     }
 
     pub fn path(&self) -> CallPath {
@@ -88,7 +93,10 @@ impl Activations {
         let running = managed().filter(|(_, call)| !call.is_leaving());
         CallPath {
             activations: running.flat_map(|(number, call)| call.activations(number)).collect(),
-            leaving: managed().next().filter(|(_, call)| call.is_leaving()).map(|(_, call)| call.function),
+            leaving: managed()
+                .next()
+                .filter(|(_, call)| call.is_leaving() && !call.continues)
+                .map(|(_, call)| call.function),
             ..CallPath::default()
         }
     }
