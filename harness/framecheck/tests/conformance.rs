@@ -36,7 +36,7 @@ const ARM_SHAPES: [(&str, Arch); 4] = [
 
 /// HotSpot's shapes: a case, how the names start of the code that is listed, and
 /// whether the shape differs between versions. If not, only JDK 17's is listed.
-const HOTSPOT_SHAPES: [(&str, &[&str], bool); 12] = [
+const HOTSPOT_SHAPES: [(&str, &[&str], bool); 13] = [
     ("safepoints/return-poll", &["Case.polled", "Case.simple", "SafepointBlob"], true),
     ("tiers/adapters", &["I2C", "method entry", "return", "invokevirtual"], true),
     ("stubs/to-interpreter", &["Case.main", "vtable", "InlineCacheBuffer"], false),
@@ -48,6 +48,7 @@ const HOTSPOT_SHAPES: [(&str, &[&str], bool); 12] = [
     ("exceptions/implicit", &["Case.checked", "throw_range", "forward_exception"], false),
     ("stubs/unresolved", &["resolve"], false),
     ("stubs/interpreted-linker", &["MethodHandles", "I2C"], false),
+    ("stubs/fill", &["StubRoutines (2)"], false),
     ("exceptions/no-wrapper", &["method entry point (kind = native"], false),
 ];
 

@@ -202,7 +202,7 @@ impl<'a> Interpreter<'a> {
             Action::Try { body, handler } => self.open(body, site, Kind::Try(handler)),
             Action::Throw { .. } => return self.throw(statement),
             Action::Deoptimise => self.deoptimise_at(site),
-            Action::Bridge { lazy, body } => {
+            Action::Bridge { lazy, body, .. } => {
                 self.cross(site, *lazy);
                 self.open(body, site, Kind::Plain);
             }

@@ -153,6 +153,8 @@ pub(crate) struct Function {
     pub thumb: bool,
     /// Whether a runtime compiles the code that calls it, if it is native.
     pub wrapper: bool,
+    /// Whether it is called with a monitor held, if it is native.
+    pub synchronized: bool,
     /// The function at whose address its code is put.
     pub reuses: Option<usize>,
     pub body: Vec<Statement>,
@@ -229,6 +231,8 @@ pub(crate) enum Action {
     Bridge {
         /// That code is compiled only once the guard has failed to the interpreter.
         lazy: bool,
+        /// The guard lies in this inlined function, though the code goes on from ahead of that.
+        guard_in: Option<Name>,
         body: Vec<Statement>,
     },
     /// This function gets machine code.

@@ -208,6 +208,7 @@ impl<'a> Parser<'a> {
             sign_return: node.flag("sign-return", false)?,
             thumb: node.flag("thumb", false)?,
             wrapper: node.flag("wrapper", true)?,
+            synchronized: node.flag("synchronized", false)?,
             reuses: (node.property("reuses"))
                 .map(|entry| self.look_up(&node, entry, &self.callees, "`fn`"))
                 .transpose()?,
@@ -328,13 +329,15 @@ impl<'a> Parser<'a> {
 
     fn bridge(&mut self, node: &mut Node<'a>) -> Result<Action, CaseError> {
         self.require_managed(node, "bridge")?;
+        let guard_in = node.property("guard-in").map(|entry| node.name(entry)).transpose()?;
+        let guard_in = guard_in.map(|text| self.intern(text));
         let (lazy, body) = (node.flag("lazy", false)?, self.block(node.block())?);
         if let Some(entered) =
             statements(&body).find(|it| matches!(it.action, Action::Loop { osr: Some(_), .. }))
         {
             return Err(self.source.error(entered.span, "a `bridge` cannot use `osr`"));
         }
-        Ok(Action::Bridge { lazy, body })
+        Ok(Action::Bridge { lazy, guard_in, body })
     }
 
     fn hold(&mut self, node: &mut Node<'a>) -> Result<Action, CaseError> {

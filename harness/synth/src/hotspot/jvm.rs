@@ -228,7 +228,7 @@ impl<'a> Jvm<'a> {
             Routine::RemoveActivation => self.remove_activation_entry(),
             Routine::MethodEntry => self.method_entry(),
             Routine::Linker => self.interpreted_linker(),
-            Routine::NativeEntry => self.native_entry(),
+            Routine::NativeEntry { synchronized } => self.native_entry(synchronized),
             Routine::SignatureHandler => self.signature_handler(),
             Routine::ResultHandler => self.emit(Op::Return),
             Routine::Template(opcode) => self.template(opcode),

@@ -159,7 +159,8 @@ impl Jvm<'_> {
     }
 
     fn interpreter_entry(&self, method: usize) -> Routine {
-        if self.is_native(method) { Routine::NativeEntry } else { Routine::MethodEntry }
+        let synchronized = self.case.functions.get(method).is_some_and(|function| function.synchronized);
+        if self.is_native(method) { Routine::NativeEntry { synchronized } } else { Routine::MethodEntry }
     }
 
     /// Where the interpreter and the call stub enter a method.

@@ -38,7 +38,7 @@ impl Jvm<'_> {
     }
 
     /// Unlike the other method entries, this one stays for the whole activation.
-    pub fn native_entry(&mut self) {
+    pub fn native_entry(&mut self, synchronized: bool) {
         let (m, result) = (self.m, self.m.free[0]);
         let handler = match m.arch {
             Arch::X86_64 => m.scratch[1],
@@ -56,28 +56,29 @@ impl Jvm<'_> {
         }
         self.with_anchor(m.esp, true, |jvm| jvm.call_after_method(NATIVE_FUNCTION));
         self.keep_result();
-        let throwers = self.unwrapped(Event::Throws);
+        let throwers = self.unwrapped(synchronized, Event::Throws);
         if !throwers.is_empty() {
-            let (back, rethrow) = (self.forward_pending(), self.demand(Routine::RethrowEntry));
+            let (back, rethrow) = (self.forward_pending(synchronized), self.demand(Routine::RethrowEntry));
             self.tabulate(Table::Handlers, Word::Code(back), Word::Code(rethrow));
             throwers.into_iter().for_each(|method| self.add_bytecode_handler((method, 0), None));
         }
-        let returns = !self.unwrapped(Event::Returns).is_empty();
+        let returns = !self.unwrapped(synchronized, Event::Returns).is_empty();
         self.or_trap(returns, |jvm| jvm.return_from_native(handler));
     }
 
-    /// The native functions without a wrapper to which `event` happens.
-    fn unwrapped(&self, event: Event) -> Vec<usize> {
+    /// The native functions of one entry, without a wrapper, to which `event` happens.
+    fn unwrapped(&self, synchronized: bool, event: Event) -> Vec<usize> {
         let happens =
             |index: usize| self.case.profile.has(self.case.functions[index].site, Mode::Compiled, event);
         (0..self.case.functions.len())
             .filter(|it| self.is_native(*it) && !self.is_compiled(*it) && happens(*it))
+            .filter(|it| self.case.functions[*it].synchronized == synchronized)
             .collect()
     }
 
     /// Jumps to the shared stub with the frame in place, if an exception is pending.
     /// Returns the address in this frame that it is thrown to.
-    fn forward_pending(&mut self) -> Label {
+    fn forward_pending(&mut self, synchronized: bool) -> Label {
         let (m, none) = (self.m, self.program.new_label());
         // The VM finds the handler by the bytecode pointer.
         self.restore(m.method, Slot::Method);
@@ -87,10 +88,17 @@ impl Jvm<'_> {
             self.save(m.bcp, Slot::Bcp);
             self.load(m.scratch[0], m.thread, m.pending_exception());
             self.emit(Op::Compare(m.scratch[0], Operand::Number(0)));
-            // The pc reads as the address after the branch.
-            self.emit(Op::Select { test: Test::NotEqual, to: m.exception_pc, from: ARM_PC });
-            self.emit(Op::Branch(Test::NotEqual, forward));
-            return self.program.here();
+            // The pc reads as the address after the jump.
+            if synchronized {
+                self.emit(Op::Branch(Test::Equal, none));
+                self.mov(m.exception_pc, ARM_PC);
+                self.emit(Op::Jump(forward));
+            } else {
+                self.emit(Op::Select { test: Test::NotEqual, to: m.exception_pc, from: ARM_PC });
+                self.emit(Op::Branch(Test::NotEqual, forward));
+            }
+            self.bind(none);
+            return none;
         }
         self.branch_on_pending(Test::Equal, none);
         let back = self.call_vm_to(true, |jvm| jvm.far_call(Routine::Vm(Vm::ThrowPending)));

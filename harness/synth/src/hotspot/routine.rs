@@ -37,7 +37,9 @@ pub(super) enum Routine {
     ThrowEntry,
     RemoveActivation,
     MethodEntry,
-    NativeEntry,
+    NativeEntry {
+        synchronized: bool,
+    },
     Template(Opcode),
     ArrayCopy,
     ArrayFill,
@@ -125,7 +127,7 @@ impl Routine {
             | Self::ThrowEntry
             | Self::RemoveActivation
             | Self::MethodEntry
-            | Self::NativeEntry
+            | Self::NativeEntry { .. }
             | Self::ResultHandler
             | Self::Template(_) => ("Interpreter", Kind::Buffer),
             Self::ArrayCopy | Self::ArrayFill | Self::EntryBarrier => {
@@ -183,8 +185,13 @@ impl Routine {
             Self::DeoptEntry(_) => "deoptimization entry points",
             Self::RethrowEntry | Self::ThrowEntry | Self::RemoveActivation => "exception handling",
             Self::MethodEntry => "method entry point (kind = zerolocals)",
-            Self::NativeEntry if version == Version::Jdk25 => "native method entry point (kind = native)",
-            Self::NativeEntry => "method entry point (kind = native)",
+            Self::NativeEntry { synchronized } => {
+                let name = match synchronized {
+                    true => "native method entry point (kind = native_synchronized)",
+                    false => "native method entry point (kind = native)",
+                };
+                if version == Version::Jdk25 { name } else { name.trim_start_matches("native ") }
+            }
             Self::ResultHandler => "result handlers for native calls",
             Self::Template(opcode) => opcode.name(),
             _ => return None,

@@ -101,7 +101,7 @@ impl<'a, 'b> Body<'a, 'b> {
         self.used.push(target);
         // A bridge gets to a handler in its loop by a far jump.
         if piece != self.unit.piece() {
-            let uncarried = self.uncarried_out_of_line();
+            let uncarried = self.inlined();
             target = self.unit.in_part(Part::OutOfLine, |unit| {
                 let stub = unit.program.here();
                 unit.program.origin.uncarried = uncarried;
@@ -136,18 +136,27 @@ impl<'a, 'b> Body<'a, 'b> {
         if self.form == Form::Interpreter {
             return self.interpret_inline(statement, name);
         }
+        self.enter_inline(name);
+        self.block(statement.action.blocks()[0])?;
+        self.leave_inline(statement.line);
+        Ok(())
+    }
+
+    /// Opens a scope, and in a trace a record too.
+    pub fn enter_inline(&mut self, name: Name) {
         self.open_scope(name);
         if self.form == Form::Trace {
             let start = self.unit.program.here();
             self.unit.block().enter_portal_frame(unique_id(name), start);
         }
-        self.block(statement.action.blocks()[0])?;
+    }
+
+    pub fn leave_inline(&mut self, line: u32) {
         if self.form == Form::Trace {
             let stop = self.unit.program.here();
             self.unit.block().leave_portal_frame(stop);
         }
-        self.close_scope(statement.line);
-        Ok(())
+        self.close_scope(line);
     }
 
     fn lower_repeat(&mut self, statement: &Statement, count: u32) -> Result<(), CaseError> {
@@ -180,7 +189,7 @@ impl<'a, 'b> Body<'a, 'b> {
             (Action::Copy(_), Form::Trace) => self.write_barrier(),
             (Action::Interrupt, Form::Trace) => {
                 self.unit.assign(Global::StackLength, 0);
-                let uncarried = self.uncarried_out_of_line();
+                let uncarried = self.inlined();
                 self.unit.check_stack(Some(uncarried));
             }
             (Action::Safepoint | Action::Interrupt, _) => self.call_routine(Routine::ActionDispatcher),
@@ -231,7 +240,9 @@ impl Flow for Body<'_, '_> {
             Action::If { counter, condition, .. } => self.choose(statement, counter, condition)?,
             Action::Hold { ref body, .. } => self.block(body)?,
             Action::Try { .. } => self.try_catch(statement)?,
-            Action::Bridge { .. } if self.form == Form::Trace => self.bridge(statement)?,
+            Action::Bridge { guard_in, .. } if self.form == Form::Trace => {
+                self.bridge(statement, guard_in)?
+            }
             Action::Bridge { ref body, .. } => {
                 self.take_up(statement.site);
                 self.block(body)?;

@@ -165,7 +165,7 @@ impl Body<'_, '_> {
 
     /// The check for pending actions, which finds one.
     pub fn cond_call(&mut self) {
-        let uncarried = self.uncarried_out_of_line();
+        let uncarried = self.inlined();
         self.emit(Op::Compare(self.jitframe, Operand::Number(0)));
         self.unit.slow_path(Test::NotEqual, uncarried, |unit| {
             let [function, stub] =
@@ -177,7 +177,7 @@ impl Body<'_, '_> {
 
     /// The check of an object's flag, which finds it set.
     pub fn write_barrier(&mut self) {
-        let uncarried = self.uncarried_out_of_line();
+        let uncarried = self.inlined();
         self.emit(Op::Compare(self.jitframe, Operand::Number(0)));
         self.unit.slow_path(Test::NotEqual, uncarried, |unit| {
             if unit.m.arch == Arch::X86_64 {

@@ -33,8 +33,6 @@ pub(super) struct Block {
     pub entry: Label,
     /// The table may be out of the reach of a load on ARM.
     pub is_long: bool,
-    /// How many of the oldest functions the records give for the code that is out of line.
-    pub carried: usize,
     /// Its node, and the payload in that.
     pub node: (u32, u32),
     records: Vec<Record>,
@@ -45,17 +43,8 @@ impl Block {
     /// `SKIPLIST_HEIGHT`.
     pub const HEIGHT: usize = 8;
 
-    pub fn new(owner: Owner, entry: Label, is_long: bool, carried: usize) -> Self {
-        Self {
-            owner,
-            table: Vec::new(),
-            entry,
-            is_long,
-            carried,
-            node: (0, 0),
-            records: Vec::new(),
-            open: Vec::new(),
-        }
+    pub fn new(owner: Owner, entry: Label, is_long: bool) -> Self {
+        Self { owner, table: Vec::new(), entry, is_long, node: (0, 0), records: Vec::new(), open: Vec::new() }
     }
 
     pub fn enter_portal_frame(&mut self, id: u32, start: Label) {
@@ -63,10 +52,10 @@ impl Block {
         self.records.push(Record { id, start, stop: None });
     }
 
-    /// Returns whether one was open.
-    pub fn leave_portal_frame(&mut self, stop: Label) -> bool {
-        let skip = self.records.len();
-        self.open.pop().map(|index| self.records[index].stop = Some((stop, skip))).is_some()
+    pub fn leave_portal_frame(&mut self, stop: Label) {
+        if let Some(index) = self.open.pop() {
+            self.records[index].stop = Some((stop, self.records.len()));
+        }
     }
 }
 

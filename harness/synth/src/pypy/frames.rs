@@ -71,7 +71,7 @@ impl Unit<'_> {
 
     /// Starts a short block that has a prologue.
     pub fn begin_entry(&mut self, name: String, owner: Owner, entry: Label, id: u32) -> Cursor {
-        self.begin_block(name, Block::new(owner, entry, false, 1), &[id])
+        self.begin_block(name, Block::new(owner, entry, false), &[id])
     }
 
     /// Ends the block. Its table gets `spare` more bytes than it needs.

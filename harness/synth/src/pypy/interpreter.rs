@@ -92,7 +92,7 @@ impl Body<'_, '_> {
             body.emit(Op::Label(test));
             body.unit.branch(body.scratch()[0], Test::NotEqual, Operand::Number(descr), next);
             body.unit.program.origin.scope = scope;
-            body.unit.program.origin.uncarried = body.stack.len() as u16 - 1;
+            body.unit.program.origin.uncarried = body.inlined();
             for id in body.stack[1..].to_owned() {
                 body.link_code(id);
                 body.unit.program.origin.uncarried -= 1;
@@ -126,12 +126,12 @@ impl Body<'_, '_> {
         [self.landing.0, self.exit] = outer;
         for (event, from, to) in [(Event::Throws, landing, outer[0]), (Event::Returns, exit, outer[1])] {
             if self.happens(statement, event) {
-                self.aside(|body| body.leave_inline(statement, Some([from, to])));
+                self.aside(|body| body.leave_code(statement, Some([from, to])));
             }
         }
         if self.happens(statement, Event::Ends) {
             let origin = self.unit.program.origin;
-            self.leave_inline(statement, None);
+            self.leave_code(statement, None);
             self.unit.program.origin = origin;
         }
         self.close_scope(statement.line);
@@ -139,7 +139,7 @@ impl Body<'_, '_> {
     }
 
     /// Withdraws the newest entry, on the way from one label to another or in line.
-    fn leave_inline(&mut self, statement: &Statement, way: Option<[Label; 2]>) {
+    fn leave_code(&mut self, statement: &Statement, way: Option<[Label; 2]>) {
         way.iter().for_each(|[from, _]| self.emit(Op::Label(*from)));
         self.unit.unlink_code(None);
         self.unit.program.close_scope();

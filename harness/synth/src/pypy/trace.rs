@@ -2,14 +2,14 @@
 
 use framecheck_recording::Arch;
 
-use super::body::Body;
+use super::body::{Body, Target};
 use super::codemap::{Block, Owner};
 use super::runtime::Routine;
 use super::unit::{Guard, Kind, Part, unique_id};
 use crate::case::{Action, Event, Mode, Site, Statement};
 use crate::emit::{Label, Op, Operand, Reg, Test};
 use crate::flow::Flow;
-use crate::{CaseError, Change, Role};
+use crate::{CaseError, Change, Name, Role};
 
 /// The most bytes that `frame=N` adds to a GC table.
 const LARGEST_TABLE: u32 = 256;
@@ -43,7 +43,7 @@ impl Body<'_, '_> {
         } else {
             owner.function = Some(self.index);
         }
-        let block = Block::new(owner, entry, self.is_long(), 1);
+        let block = Block::new(owner, entry, self.is_long());
         let back = self.unit.begin_block(name, block, &[unique_id(self.function.name)]);
         self.open_scope(self.function.name);
         self.at_line(self.function.line);
@@ -57,22 +57,22 @@ impl Body<'_, '_> {
         Ok(())
     }
 
-    /// Ends the trace with the way out of the function, if it needs one. Every record stops
+    /// Ends the trace with the way out of the function, if it needs one. The root's record stops
     /// ahead of that.
     fn close_trace(&mut self, falls_through: bool) {
         if !falls_through && !self.used.contains(&self.exit) {
             return self.emit(Op::Trap);
         }
         self.emit(Op::Label(self.exit));
-        while self.unit.block().leave_portal_frame(self.exit) {}
+        self.unit.block().leave_portal_frame(self.exit);
         (1..self.stack.len()).for_each(|_| self.unit.program.close_scope());
         self.at_line(self.function.line);
         self.unit.finish(self.unit.done, [Change::Finishes, Change::Leaves].map(Some));
     }
 
-    /// How many of the open functions the codemap lacks in code that is out of line.
-    pub fn uncarried_out_of_line(&mut self) -> u16 {
-        (self.stack.len() - self.unit.block().carried) as u16
+    /// How many inlined functions are open. The codemap lacks them in code that is out of line.
+    pub fn inlined(&self) -> u16 {
+        self.stack.len() as u16 - 1
     }
 
     /// A guard that fails to the interpreter unless `reg` is zero. Returns the place that is
@@ -84,7 +84,7 @@ impl Body<'_, '_> {
         self.emit(Op::Compare(reg, Operand::Number(0)));
         let (branch, stub) = (self.unit.program.here(), self.unit.program.new_label());
         self.emit(Op::Branch(Test::NotEqual, stub));
-        let uncarried = self.uncarried_out_of_line();
+        let uncarried = self.inlined();
         self.unit.in_part(Part::OutOfLine, |unit| {
             unit.program.origin.uncarried = uncarried;
             unit.emit(Op::Label(stub));
@@ -96,7 +96,7 @@ impl Body<'_, '_> {
     /// A guard that has had its bridge from the start. Its stub never runs and is left out, but
     /// for its end on aarch64, which follows a call there.
     fn patched_guard(&mut self, bridge: Label) {
-        let (at, uncarried) = (self.unit.program.new_label(), self.uncarried_out_of_line());
+        let (at, uncarried) = (self.unit.program.new_label(), self.inlined());
         self.emit(Op::Compare(self.jitframe, Operand::Number(0)));
         let is_x86 = self.unit.m.arch == Arch::X86_64;
         if !is_x86 {
@@ -116,7 +116,7 @@ impl Body<'_, '_> {
 
     /// Makes the patch that leads the latest guard, at `at`, to `bridge`.
     fn patch_guard(&mut self, at: Label, bridge: Label) {
-        let uncarried = if self.unit.m.arch == Arch::X86_64 { 0 } else { self.uncarried_out_of_line() };
+        let uncarried = if self.unit.m.arch == Arch::X86_64 { 0 } else { self.inlined() };
         let (name, start) = (format!("patch of guard {}", self.name()), self.unit.program.new_label());
         let (back, patch) = (self.unit.begin(name, Kind::Patch(at), start), self.unit.piece());
         self.unit.guards.last_mut().into_iter().for_each(|guard| guard.patch = Some(patch));
@@ -125,37 +125,57 @@ impl Body<'_, '_> {
         self.unit.end(back);
     }
 
-    pub fn bridge(&mut self, statement: &Statement) -> Result<(), CaseError> {
-        let (entry, mut owner) = (self.unit.program.new_label(), self.unit.block().owner);
-        let fails = self.happens(statement, Event::Deoptimises);
-        let at = fails.then(|| self.guard(statement.site, self.jitframe));
+    /// Adds the guard of a `bridge`. Returns the owner of the code at `entry`, if that ever runs.
+    fn guard_bridge(&mut self, statement: &Statement, entry: Label) -> Option<Owner> {
+        let owner = self.unit.block().owner;
+        let at =
+            self.happens(statement, Event::Deoptimises).then(|| self.guard(statement.site, self.jitframe));
         if !self.happens(statement, Event::Holds) {
-            return Ok(());
+            return None;
         }
-        if let Some(at) = at {
-            owner.guard = Some(self.unit.guards.len() - 1);
-            self.patch_guard(at, entry);
-        } else {
+        let Some(at) = at else {
             self.patched_guard(entry);
-        }
+            return Some(owner);
+        };
+        self.patch_guard(at, entry);
+        Some(Owner { guard: Some(self.unit.guards.len() - 1), ..owner })
+    }
+
+    pub fn bridge(&mut self, statement: &Statement, guard_in: Option<Name>) -> Result<(), CaseError> {
+        let entry = self.unit.program.new_label();
+        guard_in.into_iter().for_each(|name| self.enter_inline(name));
+        // It inherits the records at its guard. Only x86_64's are PyPy's own, and so out of step.
+        let at_guard = self.stack.clone();
+        let owner = self.guard_bridge(statement, entry);
+        guard_in.into_iter().for_each(|_| self.leave_inline(statement.line));
+        let Some(owner) = owner else { return Ok(()) };
+        let inherited = if self.unit.m.arch == Arch::X86_64 { &at_guard } else { &self.stack };
+
         let rejoin = (self.unit.program.here(), self.unit.piece());
-        let carried = if self.happens(statement, Event::Returns) { 1 } else { self.stack.len() };
-        let (name, is_long) =
-            (format!("bridge {}:{}", self.name(), statement.line), self.unit.block().is_long);
-        let back = self.unit.begin_block(name, Block::new(owner, entry, is_long, carried), &self.stack);
+        let name = format!("bridge {}:{}", self.name(), statement.line);
+        let back = self.unit.begin_block(name, Block::new(owner, entry, self.is_long()), inherited);
         let exit = std::mem::replace(&mut self.exit, self.unit.program.new_label());
         self.block(statement.action.blocks()[0])?;
+        self.close_bridge(statement, rejoin);
+        self.exit = exit;
+        self.unit.end_block(0, back);
+        Ok(())
+    }
+
+    /// A real trace has left all inlined functions by its closing jump, so their records stop
+    /// there even if this one jumps back into them.
+    fn close_bridge(&mut self, statement: &Statement, rejoin: Target) {
+        let (stop, ends) = (self.unit.program.here(), self.happens(statement, Event::Ends));
+        (1..self.stack.len()).for_each(|_| self.unit.block().leave_portal_frame(stop));
         self.at_line(statement.line);
-        let ends = self.happens(statement, Event::Ends);
         if ends {
+            self.unit.program.origin.uncarried = self.inlined();
             self.jump(rejoin);
+            self.unit.program.origin.uncarried = 0;
         }
         if !ends || self.used.contains(&self.exit) {
             self.close_trace(false);
         }
-        self.exit = exit;
-        self.unit.end_block(0, back);
-        Ok(())
     }
 
     /// A generator's trace finishes at a yield. It is resumed by another, which has a prologue
