@@ -3,13 +3,14 @@
 
 mod support;
 
+use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use framecheck::unwinder::{Answer, Core, Target, Unwinder};
 use framecheck_core::{Rule, Runtime};
 use framecheck_native::Module;
-use framecheck_recording::{Arch, Frame, Image, Stop};
+use framecheck_recording::{Arch, Frame, Image, Memory, Stop};
 use framecheck_synth::{Case, DIALECTS};
 use framecheck_trace::{Error, Seen, Stepper, step_image};
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SectionKind, SymbolKind};
@@ -17,6 +18,10 @@ use support::{built_in, llvm_cases, run_on_host};
 
 fn image(case: &Case) -> Image {
     DIALECTS[0].build(case, Arch::HOST).unwrap().image
+}
+
+fn pypy_image(name: &str, arch: Arch) -> Image {
+    DIALECTS.iter().find(|it| it.runtime == "pypy").unwrap().build(&built_in(name), arch).unwrap().image
 }
 
 fn each_stop(image: &Image, mut visit: impl FnMut(&Seen<'_>)) {
@@ -115,9 +120,8 @@ fn cached_rules_do_not_outlive_their_code() {
 /// An adapter gets no help from the file that a stripped libpypy would not give.
 #[test]
 fn pypys_library_has_no_symbol_for_its_data_and_no_segment_for_its_traces() {
-    let dialect = DIALECTS.iter().find(|it| it.runtime == "pypy").unwrap();
     for arch in Arch::ALL {
-        let image = dialect.build(&built_in("code/reuse"), arch).unwrap().image;
+        let image = pypy_image("code/reuse", arch);
         let file = object::File::parse(&*image.process.modules[0].file).unwrap();
         let exports = Vec::from_iter(file.dynamic_symbols().map(|symbol| symbol.name().unwrap()));
         assert_eq!(exports, ["rpython_startup_code", "vmprof_enter_signal", "vmprof_exit_signal"]);
@@ -135,18 +139,66 @@ fn pypys_library_has_no_symbol_for_its_data_and_no_segment_for_its_traces() {
 /// The unwinders see what the image has written there, and none of the stepper's traps.
 #[test]
 fn reused_code_changes_at_one_address_and_changes_back() {
-    let dialect = DIALECTS.iter().find(|it| it.runtime == "pypy").unwrap();
-    let image = dialect.build(&built_in("code/reuse"), Arch::HOST).unwrap().image;
-    let (last, mut versions) = (&image.rewrites[image.rewrites.len() - 1], Vec::new());
-    let first = image.code.slice(last.range.start, (last.range.end - last.range.start) as usize).unwrap();
+    let image = pypy_image("code/reuse", Arch::HOST);
+    // The others are patches.
+    let loops = Vec::from_iter(image.rewrites.iter().filter(|rewrite| rewrite.instructions.len() > 30));
+    let (address, mut versions) = (loops[0].range.start, Vec::new());
+    let first = image.code.slice(address, 128).unwrap();
     each_stop(&image, |seen| {
-        if image.rewrites.iter().any(|rewrite| rewrite.ends == seen.stop.registers.pc) {
-            let mut bytes = vec![0; first.len()];
-            seen.stop.memory.read(last.range.start, &mut bytes).unwrap();
+        if loops.iter().any(|it| (it.ends, it.range.start) == (seen.stop.registers.pc, address)) {
+            let mut bytes = [0; 128];
+            seen.stop.memory.read(address, &mut bytes).unwrap();
             versions.push(bytes == first);
         }
     });
-    assert_eq!(versions, [false, false, true]);
+    assert_eq!(versions, [false, true]);
+}
+
+#[test]
+fn a_stack_bang_shows_far_below_the_stack_pointer() {
+    let dialect = DIALECTS.iter().rfind(|it| it.runtime == "hotspot").unwrap();
+    let (image, mut versions) =
+        (dialect.build(&built_in("frames/leaf"), Arch::HOST).unwrap().image, Vec::new());
+    each_stop(&image, |seen| {
+        let mut bytes = vec![0; (image.stack.end - image.stack.start) as usize - 0x4000];
+        seen.stop.memory.read(image.stack.start, &mut bytes).unwrap();
+        versions.push(bytes);
+        versions.dedup();
+    });
+    assert!(versions.len() > 1);
+}
+
+/// PyPy's own search starts at the top level. It must go astray in both ways while a node is
+/// half in the list, or the case would not show that a reader avoids that.
+#[test]
+fn a_search_from_the_top_of_a_skiplist_fails_during_an_insertion() {
+    let (image, size) = (pypy_image("code/insertion", Arch::HOST), Arch::HOST.word() as u64);
+    let is_head = |at: &u64| {
+        let [key, data, first] =
+            [0, 1, 2].map(|index| image.data.word(Arch::HOST, at + index * size).unwrap_or(0));
+        (key, data) == (0, 0)
+            && image.heap.word(Arch::HOST, first).is_some_and(|key| image.code.range().contains(&key))
+    };
+    let head = image.data.range().step_by(size as usize).find(is_head).unwrap();
+    let (mut keys, mut faults) = (HashMap::<_, HashSet<_>>::new(), 0);
+    each_stop(&image, |seen| {
+        let word = |address| seen.stop.memory.word(Arch::HOST, address);
+        for pc in seen.stack.callers().map(|frame| frame.pc).filter(|pc| image.code.range().contains(pc)) {
+            let found = (2..10).rev().try_fold(head, |mut node, link| {
+                while let next @ 1.. = word(node + link * size)?
+                    && word(next)? <= pc
+                {
+                    node = next;
+                }
+                Some(node)
+            });
+            match found {
+                Some(node) => _ = keys.entry(pc).or_default().insert(word(node)),
+                None => faults += 1,
+            }
+        }
+    });
+    assert!(faults > 0 && keys.values().any(|found| found.len() > 1), "{faults} {keys:x?}");
 }
 
 /// An adapter gets no help from the file that libjvm.so would not give.

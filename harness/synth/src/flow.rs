@@ -54,9 +54,6 @@ pub(crate) trait Flow {
     /// Registers that are free between statements.
     fn scratch(&self) -> [Reg; 2];
 
-    /// A number that varies the filler instructions.
-    fn next_serial(&mut self) -> u32;
-
     /// Whether to emit the code that `event` would run.
     fn happens(&self, statement: &Statement, event: Event) -> bool;
 
@@ -89,7 +86,8 @@ pub(crate) trait Flow {
     fn work(&mut self, count: u32) {
         for index in 0..count {
             let role = if index == 0 { Role::WorkStart } else { Role::Body };
-            let (op, origin) = (Op::Work(self.next_serial()), Origin { role, ..self.program().origin });
+            let (op, origin) =
+                (Op::Work(self.program().next_serial()), Origin { role, ..self.program().origin });
             self.program().emit_from(op, origin);
         }
     }

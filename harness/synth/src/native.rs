@@ -7,6 +7,11 @@ use gimli::{Register, X86_64};
 use crate::eh_frame::Description;
 use crate::emit::{Op, Program, Reg, immediate_steps};
 
+/// The registers of a C function's first four arguments.
+pub(crate) fn arguments(arch: Arch) -> [Reg; 4] {
+    if arch == Arch::X86_64 { [5, 4, 1, 2] } else { [0, 1, 2, 3] }
+}
+
 fn return_address_column(arch: Arch) -> Register {
     arch.link().map_or(X86_64::RA, |link| Register(link as u16))
 }

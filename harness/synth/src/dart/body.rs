@@ -7,7 +7,7 @@ use super::stubs::Stub;
 use super::unit::{CallSite, Entries, Field, Piece, Region, Unit};
 use super::vm::RuntimeEntry;
 use crate::case::{Action, Event, Function, Mode, Statement, loop_depth, statements};
-use crate::emit::{Label, Op, Operand, Origin, Program, Reg, Test};
+use crate::emit::{Label, Masm, Op, Operand, Origin, Program, Reg, Test};
 use crate::flow::{Counter, Flow, check_size};
 use crate::{CaseError, Role, native};
 
@@ -287,11 +287,6 @@ impl Flow for Body<'_, '_> {
         } else {
             self.unit.m.scratch
         }
-    }
-
-    fn next_serial(&mut self) -> u32 {
-        self.unit.serial += 1;
-        self.unit.serial
     }
 
     fn happens(&self, statement: &Statement, event: Event) -> bool {

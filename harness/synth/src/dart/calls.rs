@@ -6,7 +6,7 @@ use super::stubs::Stub;
 use super::unit::Field;
 use super::vm::RuntimeEntry;
 use crate::case::{Dispatch, Event, Statement, Way};
-use crate::emit::{Label, Op, Operand, Test};
+use crate::emit::{Label, Masm, Op, Operand, Test};
 use crate::flow::Flow;
 
 impl Body<'_, '_> {

@@ -3,7 +3,7 @@
 use framecheck_recording::Arch;
 
 use super::unit::{Field, Unit};
-use crate::emit::{Label, Op, Operand, Reg, Test};
+use crate::emit::{Label, Masm, Op, Reg};
 use crate::native;
 
 /// The registers of one port (`runtime/vm/constants_{x64,arm64,arm}.h`).
@@ -33,20 +33,22 @@ const ARM_PC: Reg = 15;
 impl Machine {
     pub fn of(arch: Arch) -> Self {
         let (word, fp, link) = (arch.word() as i32, arch.fp() as Reg, arch.link().map(|link| link as Reg));
-        let (sp, thread, args, scratch, data, preserved): (_, _, _, _, _, &[_]) = match arch {
-            Arch::X86_64 => (7, 14, [5, 4, 1, 2], [0, 11], 3, &[15, 14, 13, 12, 3]),
-            Arch::Aarch64 => (15, 26, [0, 1, 2, 3], [16, 9], 5, &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28]),
-            Arch::Arm => (13, 10, [0, 1, 2, 3], [4, 6], 9, &[10, 9, 8, 7, 6, 5, 4]),
+        let (sp, thread, scratch, data, preserved): (_, _, _, _, &[_]) = match arch {
+            Arch::X86_64 => (7, 14, [0, 11], 3, &[15, 14, 13, 12, 3]),
+            Arch::Aarch64 => (15, 26, [16, 9], 5, &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28]),
+            Arch::Arm => (13, 10, [4, 6], 9, &[10, 9, 8, 7, 6, 5, 4]),
         };
-        Self { arch, word, sp, fp, link, thread, args, scratch, data, preserved }
+        Self { arch, word, sp, fp, link, thread, args: native::arguments(arch), scratch, data, preserved }
+    }
+}
+
+impl Masm for Unit<'_> {
+    fn emit(&mut self, op: Op) {
+        self.program.emit(op);
     }
 }
 
 impl Unit<'_> {
-    pub fn encoded(&mut self, instruction: u32) {
-        self.emit(Op::Encoded(instruction.to_le_bytes().into()));
-    }
-
     pub fn mov(&mut self, to: Reg, from: Reg) {
         match self.m.arch {
             Arch::Aarch64 if to != CSP && from != CSP => {
@@ -54,18 +56,6 @@ impl Unit<'_> {
             }
             _ => self.add(to, from, 0),
         }
-    }
-
-    pub fn add(&mut self, to: Reg, from: Reg, amount: i32) {
-        self.emit(Op::Add { to, from, amount });
-    }
-
-    pub fn load(&mut self, to: Reg, base: Reg, offset: i32) {
-        self.emit(Op::Load { to, base, offset });
-    }
-
-    pub fn store(&mut self, from: Reg, base: Reg, offset: i32) {
-        self.emit(Op::Store { from, base, offset });
     }
 
     pub fn get(&mut self, to: Reg, field: Field) {
@@ -86,11 +76,6 @@ impl Unit<'_> {
     pub fn load_address(&mut self, to: Reg, label: Label) {
         let offset = self.pooled(label);
         self.load(to, self.m.thread, offset);
-    }
-
-    pub fn branch(&mut self, left: Reg, test: Test, right: Operand, target: Label) {
-        self.emit(Op::Compare(left, right));
-        self.emit(Op::Branch(test, target));
     }
 
     pub fn push(&mut self, reg: Reg) {

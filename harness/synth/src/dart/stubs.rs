@@ -6,7 +6,7 @@ use super::body::CLASS_ID;
 use super::masm::CSP;
 use super::unit::{Field, Region, Unit};
 use super::vm::RuntimeEntry;
-use crate::emit::{Label, Op, Reg};
+use crate::emit::{Label, Masm, Op, Reg};
 
 /// A stub, by the VM's name for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

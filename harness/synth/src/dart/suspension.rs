@@ -6,7 +6,7 @@ use super::stubs::Stub;
 use super::unit::{Field, Unit, Word};
 use crate::Case;
 use crate::case::{Action, statements};
-use crate::emit::{Op, Operand, Reg, Test};
+use crate::emit::{Masm, Op, Operand, Reg, Test};
 
 /// On x86_64, the length of the epilogue that follows a call to the suspend stub.
 const EPILOGUE: i32 = 5;

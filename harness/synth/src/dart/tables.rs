@@ -12,7 +12,7 @@ use super::unit::{Piece, Region, Unit};
 use crate::Role;
 use crate::eh_frame::Description;
 use crate::elf::{DATA_ADDRESS, Linker, TEXT_ADDRESS};
-use crate::emit::{Assembled, Label, Op};
+use crate::emit::{Assembled, Label, Masm, Op};
 use crate::native;
 
 /// The instructions of the VM isolate or of the program's.

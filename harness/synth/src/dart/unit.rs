@@ -14,7 +14,7 @@ use super::vm::RuntimeEntry;
 use crate::case::{Action, Dispatch, Event, Mode, Tier, Way};
 use crate::eh_frame::Description;
 use crate::elf::DATA_ADDRESS;
-use crate::emit::{Assembled, Label, Op, Origin, Program};
+use crate::emit::{Assembled, Label, Masm, Op, Origin, Program};
 use crate::{Case, CaseError};
 
 /// Where code goes, in address order.
@@ -106,7 +106,6 @@ pub(super) struct Unit<'a> {
     pub handlers: Vec<(Label, Label)>,
     /// The write barrier's entries that are in use, by register.
     pub wrappers: [Option<Label>; 4],
-    pub serial: u32,
     routines: Vec<(Routine, Label)>,
     words: Vec<Word>,
     pool: HashMap<Label, i32>,
@@ -140,7 +139,6 @@ impl<'a> Unit<'a> {
             return_addresses: Vec::new(),
             handlers: Vec::new(),
             wrappers: [None; 4],
-            serial: 0,
             routines: Vec::new(),
             words,
             pool: HashMap::new(),
@@ -165,10 +163,6 @@ impl<'a> Unit<'a> {
             next += 1;
         }
         Ok(())
-    }
-
-    pub fn emit(&mut self, op: Op) {
-        self.program.emit(op);
     }
 
     pub fn is_native(&self, function: usize) -> bool {

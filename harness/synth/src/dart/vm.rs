@@ -3,7 +3,7 @@
 use super::Version;
 use super::stubs::Stub;
 use super::unit::{Field, Region, Unit, Word};
-use crate::emit::{Label, Op, Operand, Test};
+use crate::emit::{Label, Masm, Op, Operand, Test};
 use crate::flow::sleep_for;
 use crate::native;
 

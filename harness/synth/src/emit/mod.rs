@@ -2,6 +2,7 @@
 
 mod aarch64;
 mod arm;
+mod masm;
 mod program;
 mod x86_64;
 
@@ -9,6 +10,7 @@ use dynasmrt::relocations::Relocation;
 use dynasmrt::{DynamicLabel, DynasmApi, DynasmError, DynasmLabelApi, VecAssembler};
 use framecheck_recording::Arch;
 
+pub(crate) use self::masm::Masm;
 pub(crate) use self::program::{Label, Op, Operand, Origin, Program, Reg, Test, Width};
 use crate::{Note, Role};
 

@@ -194,11 +194,12 @@ pub(crate) struct Program {
     /// Given to the operations that are added next.
     pub origin: Origin,
     pub scopes: Vec<Scope>,
+    serial: u32,
 }
 
 impl Program {
     pub fn new() -> Self {
-        Self { ops: Vec::new(), labels: Vec::new(), origin: Origin::START_UP, scopes: Vec::new() }
+        Self { ops: Vec::new(), labels: Vec::new(), origin: Origin::START_UP, scopes: Vec::new(), serial: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -243,6 +244,12 @@ impl Program {
 
     pub fn close_scope(&mut self) {
         self.origin.scope = self.origin.scope.and_then(|scope| Some(self.scopes[scope].parent?.0));
+    }
+
+    /// A number that it has not given before.
+    pub fn next_serial(&mut self) -> u32 {
+        self.serial += 1;
+        self.serial
     }
 
     pub fn new_label(&mut self) -> Label {

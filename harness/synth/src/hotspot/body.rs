@@ -10,7 +10,7 @@ use super::nmethod::Nmethod;
 use super::routine::Routine;
 use super::vm::{CFrame, Table, Vm};
 use crate::case::{Action, Event, Function, Mode, Site, Statement, Tier, statements};
-use crate::emit::{Label, Op, Program, Reg};
+use crate::emit::{Label, Masm, Op, Program, Reg};
 use crate::flow::{Counter, Flow, check_size};
 use crate::{CaseError, Role};
 
@@ -318,11 +318,6 @@ impl Flow for Body<'_, '_> {
 
     fn scratch(&self) -> [Reg; 2] {
         [self.jvm.m.free[0], self.jvm.m.free[1]]
-    }
-
-    fn next_serial(&mut self) -> u32 {
-        self.jvm.serial += 1;
-        self.jvm.serial
     }
 
     fn happens(&self, statement: &Statement, event: Event) -> bool {

@@ -8,7 +8,7 @@ use super::masm::ARM_PC;
 use super::nmethod::Nmethod;
 use super::routine::Routine;
 use crate::case::{Event, Mode, Tier};
-use crate::emit::{Op, Operand, Reg, Test};
+use crate::emit::{Masm, Op, Operand, Reg, Test};
 
 /// `vpush {d8-d15}` and `vpop {d8-d15}`.
 const ARM_SAVE_DOUBLES: u32 = 0xed2d_8b10;

@@ -12,7 +12,7 @@ use super::nmethod::{IS_METHOD_HANDLE_INVOKE, REEXECUTE};
 use super::routine::{Part, Routine};
 use super::vm::Table;
 use crate::case::{Action, Dispatch, Event, Statement, Way};
-use crate::emit::{Label, Op, Operand, Test};
+use crate::emit::{Label, Masm, Op, Operand, Test};
 use crate::flow::Flow;
 
 /// `nop dword [rax + rax + disp32]`. JDK 25 keeps a hint for stack walks in it.

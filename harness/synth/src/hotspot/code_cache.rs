@@ -9,7 +9,7 @@ use super::memory::Word;
 use super::routine::{Kind, Routine};
 use crate::case::Tier;
 use crate::elf::Symbol;
-use crate::emit::{Assembled, Label, Op, Origin};
+use crate::emit::{Assembled, Label, Masm, Op, Origin};
 
 /// `CodeOffsets::frame_never_safe`, and `Bytecodes::_illegal`.
 const NONE: u64 = u64::MAX;

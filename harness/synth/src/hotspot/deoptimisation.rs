@@ -15,7 +15,7 @@ use super::memory::Word;
 use super::routine::Routine;
 use super::vm::{Table, Vm};
 use crate::Role;
-use crate::emit::{Op, Operand, Reg, Test};
+use crate::emit::{Masm, Op, Operand, Reg, Test};
 
 /// The words of an UnrollBlock. The last two are ours.
 #[derive(Clone, Copy)]

@@ -12,7 +12,7 @@ use super::masm::ARM_PC;
 use super::memory::Word;
 use super::routine::Routine;
 use super::vm::{Table, Vm};
-use crate::emit::{Op, Reg, Test};
+use crate::emit::{Masm, Op, Reg, Test};
 
 impl Jvm<'_> {
     /// Tells the VM where exceptions go in interpreted methods.

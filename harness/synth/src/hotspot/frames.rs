@@ -7,7 +7,7 @@ use super::jvm::Jvm;
 use super::machine::{Machine, Version};
 use super::masm::ZERO;
 use super::routine::Routine;
-use crate::emit::{Label, Op, Test};
+use crate::emit::{Label, Masm, Op, Test};
 
 const PAGE: i32 = 4096;
 /// aarch64 saves the frame record first in frames of this size or more, and

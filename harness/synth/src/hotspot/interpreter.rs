@@ -8,7 +8,7 @@ use super::machine::{Machine, Slot, Version};
 use super::masm::ZERO;
 use super::routine::Routine;
 use crate::Role;
-use crate::emit::{Label, Op, Origin, Reg, Test, Width};
+use crate::emit::{Label, Masm, Op, Origin, Reg, Test, Width};
 
 /// The length of an invoke.
 pub(super) const INVOKE_LENGTH: u8 = 3;

@@ -15,7 +15,7 @@ use super::routine::{Adapter, Part, Routine};
 use super::structs::Structs;
 use super::vm::{Table, Vm};
 use crate::case::{Site, Tier};
-use crate::emit::{Label, Op, Origin, Program};
+use crate::emit::{Label, Masm, Op, Origin, Program};
 use crate::{Case, CaseError};
 
 /// A routine that something refers to.
@@ -65,7 +65,6 @@ pub(super) struct Jvm<'a> {
     pub is_at_bytecode: bool,
     /// The frame size of the routine at hand.
     pub frame_size: i32,
-    pub serial: u32,
 }
 
 impl<'a> Jvm<'a> {
@@ -100,7 +99,6 @@ impl<'a> Jvm<'a> {
             carried,
             is_at_bytecode: false,
             frame_size: 0,
-            serial: 0,
         }
     }
 

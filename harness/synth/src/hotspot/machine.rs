@@ -3,6 +3,7 @@
 use framecheck_recording::Arch;
 
 use crate::emit::Reg;
+use crate::native;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Version {
@@ -94,8 +95,8 @@ impl Machine {
             handler: 3,
             receiver: 4,
             inline_cache: 0,
-            arguments: [5, 4, 1, 2],
-            free: [0, 2, 1],
+            arguments: native::arguments(arch),
+            free: if arch == Arch::X86_64 { [0, 2, 1] } else { [0, 1, 2] },
             scratch: [10, 11],
             preserved: [3, 12, 14, 15],
             stack_alignment: 16,
@@ -122,8 +123,6 @@ impl Machine {
             handler: 1,
             receiver: 1,
             inline_cache: 9,
-            arguments: [0, 1, 2, 3],
-            free: [0, 1, 2],
             scratch: [8, 9],
             preserved: [19, 20, 22, 28],
             code_alignment: 64,
@@ -144,8 +143,6 @@ impl Machine {
             handler: 0,
             receiver: 0,
             inline_cache: 8,
-            arguments: [0, 1, 2, 3],
-            free: [0, 1, 2],
             scratch: [12, 3],
             preserved: [4, 5, 7, 10],
             stack_alignment: 8,

@@ -7,31 +7,27 @@ use super::jvm::Jvm;
 use super::machine::Slot;
 use super::routine::Routine;
 use super::vm::Vm;
-use crate::emit::{Label, Op, Operand, Reg, Test, Width};
+use crate::emit::{Label, Masm, Op, Operand, Reg, Test, Width};
 
 /// As the source of a store on aarch64, this is `xzr`.
 pub(super) const ZERO: Reg = 31;
 pub(super) const ARM_PC: Reg = 15;
 const LEAVE: u8 = 0xc9;
 
-impl Jvm<'_> {
-    pub fn emit(&mut self, op: Op) {
+impl Masm for Jvm<'_> {
+    fn emit(&mut self, op: Op) {
         if self.is_at_bytecode {
             self.carried.push((self.program.here(), false, true));
         }
         self.program.emit(op);
     }
 
-    /// One instruction of either ARM architecture.
-    pub fn encoded(&mut self, instruction: u32) {
-        self.emit(Op::Encoded(instruction.to_le_bytes().into()));
+    fn add(&mut self, to: Reg, from: Reg, amount: i32) {
+        if amount == 0 { self.mov(to, from) } else { self.emit(Op::Add { to, from, amount }) }
     }
+}
 
-    /// One x86_64 instruction that ends in a 32-bit operand.
-    pub fn encoded_with(&mut self, start: &[u8], operand: i32) {
-        self.emit(Op::Encoded([start, &operand.to_le_bytes()].concat()));
-    }
-
+impl Jvm<'_> {
     pub fn bind(&mut self, label: Label) {
         self.program.emit(Op::Label(label));
     }
@@ -44,10 +40,6 @@ impl Jvm<'_> {
         if to != from {
             self.emit(Op::Add { to, from, amount: 0 });
         }
-    }
-
-    pub fn add(&mut self, to: Reg, from: Reg, amount: i32) {
-        if amount == 0 { self.mov(to, from) } else { self.emit(Op::Add { to, from, amount }) }
     }
 
     pub fn move_sp(&mut self, amount: i32) {
@@ -74,14 +66,6 @@ impl Jvm<'_> {
     /// Sets the stack pointer to `from`, aligned.
     pub fn align_sp(&mut self, from: Reg) {
         self.emit(Op::Mask { to: self.m.sp, from, alignment: self.m.stack_alignment });
-    }
-
-    pub fn load(&mut self, to: Reg, base: Reg, offset: i32) {
-        self.emit(Op::Load { to, base, offset });
-    }
-
-    pub fn store(&mut self, from: Reg, base: Reg, offset: i32) {
-        self.emit(Op::Store { from, base, offset });
     }
 
     pub fn field(&self, path: &str) -> i32 {
@@ -112,11 +96,6 @@ impl Jvm<'_> {
     pub fn clear(&mut self, base: Reg, offset: i32) {
         let zero = self.zero();
         self.store(zero, base, offset);
-    }
-
-    pub fn branch(&mut self, left: Reg, test: Test, right: Operand, label: Label) {
-        self.emit(Op::Compare(left, right));
-        self.emit(Op::Branch(test, label));
     }
 
     /// Compares with a word of the thread.

@@ -10,7 +10,7 @@ use super::memory::Word;
 use super::routine::Routine;
 use super::vm::{Table, Vm};
 use crate::case::{Event, Mode};
-use crate::emit::{Label, Op, Operand, Reg, Test};
+use crate::emit::{Label, Masm, Op, Operand, Reg, Test};
 
 /// The words that follow a native method's `Method`.
 const NATIVE_FUNCTION: i32 = 0;

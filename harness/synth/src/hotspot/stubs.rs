@@ -10,7 +10,7 @@ use super::nmethod::Nmethod;
 use super::routine::{Adapter, Part, Routine};
 use super::vm::{Table, Vm};
 use crate::case::Tier;
-use crate::emit::{Op, Operand, Reg, Test};
+use crate::emit::{Masm, Op, Operand, Reg, Test};
 
 /// Words in the frame of a blob that saves every register.
 const SAVED_REGISTERS: u32 = 64;
@@ -235,20 +235,19 @@ impl Jvm<'_> {
     fn fill_words(&mut self) {
         let [to, value, count, _] = self.m.arguments;
         let (odd, [t, v, c]) = (8, [to, value, count].map(u32::from));
-        let encoded = |jvm: &mut Self, word: u32| jvm.emit(Op::Encoded(word.to_le_bytes().into()));
         // and x8, count, #14
-        encoded(self, 0x927f_0808 | c << 5);
+        self.encoded(0x927f_0808 | c << 5);
         self.emit(Op::Subtract { to: count, right: odd });
         self.emit(Op::Index { to, base: to, index: odd, shift: 3, down: false });
         // adr x9, the end of the stores; sub x9, x9, x8, lsl #1; br x9
-        [0x1000_0189, 0xcb08_0529, 0xd61f_0120].into_iter().for_each(|word| encoded(self, word));
+        [0x1000_0189, 0xcb08_0529, 0xd61f_0120].into_iter().for_each(|word| self.encoded(word));
         self.add(to, to, 128);
         // stp value, value, [to, #16 * pair]
         (-8..0i32).for_each(|pair| {
-            encoded(self, 0xa900_0000 | (2 * pair & 0x7f).cast_unsigned() << 15 | v << 10 | t << 5 | v)
+            self.encoded(0xa900_0000 | ((2 * pair) & 0x7f).cast_unsigned() << 15 | v << 10 | t << 5 | v)
         });
         // subs count, count, #16; b.ge to the addition
-        [0xf100_4000 | c << 5 | c, 0x54ff_feca].into_iter().for_each(|word| encoded(self, word));
+        [0xf100_4000 | c << 5 | c, 0x54ff_feca].into_iter().for_each(|word| self.encoded(word));
     }
 
     /// On x86_64 a word lies between its return address and its saved frame pointer.

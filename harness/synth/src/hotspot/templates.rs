@@ -10,7 +10,7 @@ use super::memory::Word;
 use super::routine::Routine;
 use super::vm::Vm;
 use crate::Role;
-use crate::emit::{Op, Operand, Test, Width};
+use crate::emit::{Masm, Op, Operand, Test, Width};
 
 impl Opcode {
     pub fn name(self) -> &'static str {

@@ -10,7 +10,7 @@ use super::machine::Slot;
 use super::masm::ARM_PC;
 use super::memory::Word;
 use super::routine::Routine;
-use crate::emit::{Op, Operand, Reg, Test};
+use crate::emit::{Masm, Op, Operand, Reg, Test};
 use crate::flow::sleep_for;
 
 /// The first argument of each stands for the thread, and is not read.

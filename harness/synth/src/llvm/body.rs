@@ -214,7 +214,7 @@ impl<'l, 'a> Body<'l, 'a> {
 
     /// Makes a value that no other `hold` and no other live activation has.
     fn fresh_value(&mut self, home: Home) -> u32 {
-        let value = self.shared.next_serial();
+        let value = self.program().next_serial();
         self.keep(home, |this, to| {
             this.put(value, to, (this.frame.convention.sp, (value << 1 | 1).cast_signed()))
         });
@@ -240,7 +240,7 @@ impl<'l, 'a> Body<'l, 'a> {
                     Live::Value(home, self.fresh_value(home))
                 }
                 Held::Address => {
-                    let (slot, value) = (self.take_slot(), self.shared.next_serial());
+                    let (slot, value) = (self.take_slot(), self.program().next_serial());
                     self.put(value, self.frame.convention.scratch[0], self.frame.slot(slot, 0));
                     Live::Address(slot, value)
                 }
@@ -301,8 +301,9 @@ impl<'l, 'a> Body<'l, 'a> {
         if self.is_native {
             return;
         }
+        let id = self.program().next_serial().into();
         let situation = Situation { frame: &self.frame, logical: &self.logical, live: &self.live, pushed };
-        let record = situation.record(self.shared.next_serial().into(), kind, at, describes);
+        let record = situation.record(id, kind, at, describes);
         self.shared.locations += record.locations.len();
         self.compiled.records.push(record);
     }
@@ -319,10 +320,6 @@ impl Flow for Body<'_, '_> {
 
     fn scratch(&self) -> [Reg; 2] {
         self.frame.convention.scratch
-    }
-
-    fn next_serial(&mut self) -> u32 {
-        self.shared.next_serial()
     }
 
     fn at_line(&mut self, line: u32) {

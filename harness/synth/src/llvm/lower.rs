@@ -38,7 +38,6 @@ pub(super) struct Lowering<'a> {
     pub out: Lowered,
     pub entries: Vec<Label>,
     /// Numbers records, held values and `work` instructions.
-    serial: u32,
     pub locations: usize,
 }
 
@@ -52,7 +51,7 @@ impl<'a> Lowering<'a> {
             .collect();
         // The data starts with a counter for each `if`.
         let out = Lowered { program, functions: Vec::new(), data: vec![0; case.conditions * arch.word()] };
-        let mut lowering = Self { case, arch, out, entries, serial: 0, locations: 0 };
+        let mut lowering = Self { case, arch, out, entries, locations: 0 };
         lowering.start_up();
         for (index, function) in case.functions.iter().enumerate() {
             Body::lower(&mut lowering, index, function)?;
@@ -94,10 +93,5 @@ impl<'a> Lowering<'a> {
         compiled.return_addresses.push(program.here());
         program.emit(Op::Exit);
         self.end(compiled);
-    }
-
-    pub fn next_serial(&mut self) -> u32 {
-        self.serial += 1;
-        self.serial
     }
 }

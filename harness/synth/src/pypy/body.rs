@@ -6,7 +6,7 @@ use super::memory::{Field, Global};
 use super::runtime::Routine;
 use super::unit::{Part, Unit, unique_id};
 use crate::case::{Action, Event, Function, Mode, Statement, Tier};
-use crate::emit::{Label, Op, Operand, Program, Reg, Test};
+use crate::emit::{Label, Masm, Op, Operand, Program, Reg, Test};
 use crate::flow::{Counter, Flow, check_size};
 use crate::{CaseError, Name};
 
@@ -214,11 +214,6 @@ impl Flow for Body<'_, '_> {
 
     fn scratch(&self) -> [Reg; 2] {
         self.unit.m.scratch
-    }
-
-    fn next_serial(&mut self) -> u32 {
-        self.unit.serial += 1;
-        self.unit.serial
     }
 
     fn happens(&self, statement: &Statement, event: Event) -> bool {

@@ -11,7 +11,7 @@ use super::stubs::Callback;
 use super::unit::{Kind, Unit, unique_id};
 use crate::Change;
 use crate::case::{Event, Statement, Tier, Way};
-use crate::emit::{Label, Op, Operand, Reg, Test};
+use crate::emit::{Label, Masm, Op, Operand, Reg, Test};
 use crate::flow::Flow;
 
 impl Unit<'_> {

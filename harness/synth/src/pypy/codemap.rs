@@ -5,7 +5,7 @@
 
 use super::memory::{FOREIGN_ID, WILD};
 use super::unit::{Kind, Unit};
-use crate::emit::{Label, Op, Operand, Test};
+use crate::emit::{Label, Masm, Op, Operand, Test};
 
 /// With what a block comes and goes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use super::layout::Layout;
 use super::runtime::Routine;
 use super::unit::{Entries, Kind, Unit};
 use crate::Placement;
-use crate::emit::{Label, Op, Operand, Test};
+use crate::emit::{Label, Masm, Op, Operand, Test};
 
 /// A place in the library at which code is copied.
 pub(super) struct Write {
@@ -115,7 +115,7 @@ impl Unit<'_> {
                 [[0x8a, 0x0e], [0x88, 0x0f]].iter().for_each(|it| self.emit(Op::Encoded(it.into())))
             }
             // ldr w3, [x1]; str w3, [x0]
-            (Arch::Aarch64, 4) => self.encoded(&[0xb940_0023, 0xb900_0003]),
+            (Arch::Aarch64, 4) => self.encode_all(&[0xb940_0023, 0xb900_0003]),
             _ => {
                 self.load(value, from, 0);
                 self.store(value, to, 0);
@@ -131,11 +131,11 @@ impl Unit<'_> {
                 self.emit(Op::Mask { to: from, from: first, alignment: 16 });
                 let again = self.program.here();
                 // dc cvau, x1; dsb ish; ic ivau, x1
-                self.encoded(&[0xd50b_7b21, 0xd503_3b9f, 0xd50b_7521]);
+                self.encode_all(&[0xd50b_7b21, 0xd503_3b9f, 0xd50b_7521]);
                 self.add(from, from, 16);
                 self.branch(to, Test::Above, Operand::Register(from), again);
                 // dsb ish; isb
-                self.encoded(&[0xd503_3b9f, 0xd503_3fdf]);
+                self.encode_all(&[0xd503_3b9f, 0xd503_3fdf]);
             }
             Arch::Arm => {
                 self.mov(from, to);
@@ -143,7 +143,7 @@ impl Unit<'_> {
                 self.emit(Op::Constant { to: end, value: 0 });
                 // cacheflush, by `svc 0`
                 self.emit(Op::Constant { to: 7, value: 0xf_0002 });
-                self.encoded(&[0xef00_0000]);
+                self.encoded(0xef00_0000);
             }
         }
     }

@@ -15,7 +15,7 @@ use super::masm::Machine;
 use super::memory::{Field, Global, JITTED_TAG, Local, WILD};
 use super::runtime::Routine;
 use super::unit::{Cursor, Kind, Part, Unit};
-use crate::emit::{Label, Op, Operand, Origin, Reg, Test};
+use crate::emit::{Label, Masm, Op, Operand, Origin, Reg, Test};
 use crate::{Change, Role};
 
 /// x86_64: the bytes for outgoing arguments. The saved registers follow, rbp first.
@@ -111,7 +111,7 @@ impl Unit<'_> {
             Arch::Arm => {
                 self.push(&[&ARM_SAVED[..], &[ARM_LR]].concat());
                 // vpush {d8-d13}
-                self.encoded(&[0xed2d_8b0c]);
+                self.encoded(0xed2d_8b0c);
                 self.add(sp, sp, -ARM_ENTRY_SIZE);
                 self.link_entry();
                 self.mov(fp, jitframe);
@@ -132,7 +132,7 @@ impl Unit<'_> {
             self.store(r10, rax, 0);
             self.store(sp, rax, word);
             // mov qword [rax + 16], JITTED_TAG
-            self.encoded_with(&[0x48, 0xc7, 0x40, 0x10], JITTED_TAG);
+            self.encoded_with(&[0x48, 0xc7, 0x40, 0x10], JITTED_TAG.cast_signed());
             return self.store(rax, thread, head);
         }
         let value = if self.m.arch == Arch::Arm { ip } else { AARCH64_IP1 };
@@ -291,7 +291,7 @@ impl Unit<'_> {
                 self.unlink_entry();
                 self.add(sp, sp, ARM_ENTRY_SIZE);
                 // vpop {d8-d13}
-                self.encoded(&[0xecbd_8b0c]);
+                self.encoded(0xecbd_8b0c);
                 self.pop_op(&[&ARM_SAVED[..], &[ARM_PC]].concat())
             }
         };
@@ -326,7 +326,10 @@ impl Unit<'_> {
         match self.m.arch {
             Arch::X86_64 => {
                 // jne bridge
-                self.encoded_with(&[0x0f, 0x85], self.address(bridge).wrapping_sub(self.address(at) + 6));
+                self.encoded_with(
+                    &[0x0f, 0x85],
+                    self.address(bridge).wrapping_sub(self.address(at) + 6).cast_signed(),
+                );
             }
             Arch::Aarch64 => self.far_call(bridge, None),
             Arch::Arm => self.far_jump(bridge, None),

@@ -8,7 +8,7 @@ use super::memory::Field;
 use super::runtime::Routine;
 use super::unit::{Part, unique_id};
 use crate::case::{Action, Event, Site, Statement};
-use crate::emit::{Label, Op, Operand, Test};
+use crate::emit::{Label, Masm, Op, Operand, Test};
 use crate::flow::{Counter, Flow};
 use crate::{CaseError, Change, Name, Role};
 
@@ -93,8 +93,8 @@ impl Body<'_, '_> {
             body.unit.branch(body.scratch()[0], Test::NotEqual, Operand::Number(descr), next);
             body.unit.program.origin.scope = scope;
             body.unit.program.origin.uncarried = body.inlined();
-            for id in body.stack[1..].to_owned() {
-                body.link_code(id);
+            for level in 1..body.stack.len() {
+                body.link_code(body.stack[level]);
                 body.unit.program.origin.uncarried -= 1;
                 body.unit.claim_code();
             }

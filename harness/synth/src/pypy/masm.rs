@@ -4,8 +4,8 @@ use framecheck_recording::Arch;
 
 use super::memory::{Field, Global};
 use super::unit::{Part, Unit};
-use crate::emit::{Label, Op, Operand, Origin, Reg, Test};
-use crate::{Change, Role};
+use crate::emit::{Label, Masm, Op, Origin, Reg};
+use crate::{Change, Role, native};
 
 /// The registers of one back end.
 #[derive(Clone, Copy)]
@@ -28,13 +28,13 @@ pub(super) struct Machine {
 
 impl Machine {
     pub fn of(arch: Arch) -> Self {
-        let (ip, args, scratch, kept) = match arch {
-            Arch::X86_64 => (11, [5, 4, 1, 2], [0, 11], [3, 12, 13, 14, 15]),
-            Arch::Aarch64 => (16, [0, 1, 2, 3], [0, 1], [19, 20, 21, 22, 23]),
-            Arch::Arm => (12, [0, 1, 2, 3], [0, 1], [4, 5, 6, 7, 8]),
+        let (ip, scratch, kept) = match arch {
+            Arch::X86_64 => (11, [0, 11], [3, 12, 13, 14, 15]),
+            Arch::Aarch64 => (16, [0, 1], [19, 20, 21, 22, 23]),
+            Arch::Arm => (12, [0, 1], [4, 5, 6, 7, 8]),
         };
         let (word, sp, fp) = (arch.word() as i32, arch.sp() as Reg, arch.fp() as Reg);
-        Self { arch, word, sp, fp, ip, result: 0, args, scratch, kept }
+        Self { arch, word, sp, fp, ip, result: 0, args: native::arguments(arch), scratch, kept }
     }
 
     pub fn offset(&self, field: Field) -> i32 {
@@ -42,15 +42,16 @@ impl Machine {
     }
 }
 
+impl Masm for Unit<'_> {
+    fn emit(&mut self, op: Op) {
+        self.program.emit(op);
+    }
+}
+
 impl Unit<'_> {
     /// Instructions of ARM's.
-    pub fn encoded(&mut self, instructions: &[u32]) {
-        instructions.iter().for_each(|it| self.emit(Op::Encoded(it.to_le_bytes().into())));
-    }
-
-    /// An instruction of x86_64's that ends in 32 bits of a number.
-    pub fn encoded_with(&mut self, start: &[u8], number: u32) {
-        self.emit(Op::Encoded([start, &number.to_le_bytes()].concat()));
+    pub fn encode_all(&mut self, instructions: &[u32]) {
+        instructions.iter().for_each(|it| self.encoded(*it));
     }
 
     /// Adds an operation in another role than the current one.
@@ -66,27 +67,15 @@ impl Unit<'_> {
     pub fn mov(&mut self, to: Reg, from: Reg) {
         match self.m.arch {
             Arch::Aarch64 if ![to, from].contains(&self.m.sp) => {
-                self.encoded(&[0xaa00_03e0 | u32::from(from) << 16 | u32::from(to)]);
+                self.encoded(0xaa00_03e0 | u32::from(from) << 16 | u32::from(to));
             }
             _ => self.add(to, from, 0),
         }
     }
 
-    pub fn add(&mut self, to: Reg, from: Reg, amount: i32) {
-        self.emit(Op::Add { to, from, amount });
-    }
-
     pub fn sum(&mut self, to: Reg, left: Reg, right: Reg) {
         self.mov(to, left);
         self.emit(Op::Index { to, base: to, index: right, shift: 0, down: false });
-    }
-
-    pub fn load(&mut self, to: Reg, base: Reg, offset: i32) {
-        self.emit(Op::Load { to, base, offset });
-    }
-
-    pub fn store(&mut self, from: Reg, base: Reg, offset: i32) {
-        self.emit(Op::Store { from, base, offset });
     }
 
     pub fn push(&mut self, registers: &[Reg]) {
@@ -98,16 +87,11 @@ impl Unit<'_> {
         Op::Pop { registers: registers.into(), bytes: registers.len() as u32 * self.m.word as u32, offset: 0 }
     }
 
-    pub fn branch(&mut self, left: Reg, test: Test, right: Operand, target: Label) {
-        self.emit(Op::Compare(left, right));
-        self.emit(Op::Branch(test, target));
-    }
-
     /// Loads an address. On arm it lies in the instruction stream, as it does in a build for ARMv6.
     pub fn load_int(&mut self, to: Reg, value: u32) {
         if self.m.arch == Arch::Arm {
             // ldr to, [pc]; mov pc, pc
-            self.encoded(&[0xe59f_0000 | u32::from(to) << 12, 0xe1a0_f00f]);
+            self.encode_all(&[0xe59f_0000 | u32::from(to) << 12, 0xe1a0_f00f]);
             self.emit_as(Role::Data, Op::Encoded(value.to_le_bytes().into()));
         } else {
             self.emit(Op::Constant { to, value });
@@ -121,7 +105,7 @@ impl Unit<'_> {
                 self.emit(Op::Encoded([&[0x49, 0xbb], &u64::from(value).to_le_bytes()[..]].concat()))
             }
             // movz x16, then three of movk
-            Arch::Aarch64 => self.encoded(&[
+            Arch::Aarch64 => self.encode_all(&[
                 0xd280_0010 | (value & 0xffff) << 5,
                 0xf2a0_0010 | (value >> 16) << 5,
                 0xf2c0_0010,
@@ -196,7 +180,7 @@ impl Unit<'_> {
         match (self.m.arch, self.block().is_long) {
             (Arch::X86_64, _) => {
                 // mov rax, [rip + distance]
-                self.encoded_with(&[0x48, 0x8b, 0x05], distance.wrapping_sub(7));
+                self.encoded_with(&[0x48, 0x8b, 0x05], distance.wrapping_sub(7).cast_signed());
                 return self.m.result;
             }
             (_, true) => {
@@ -204,9 +188,9 @@ impl Unit<'_> {
                 self.load(ip, ip, 0);
             }
             // ldr x16, distance
-            (Arch::Aarch64, _) => self.encoded(&[0x5800_0010 | (distance >> 2 & 0x7ffff) << 5]),
+            (Arch::Aarch64, _) => self.encoded(0x5800_0010 | (distance >> 2 & 0x7ffff) << 5),
             // ldr ip, [pc, #distance]
-            (Arch::Arm, _) => self.encoded(&[0xe51f_c000 | 8u32.wrapping_sub(distance) & 0xfff]),
+            (Arch::Arm, _) => self.encoded(0xe51f_c000 | 8u32.wrapping_sub(distance) & 0xfff),
         }
         ip
     }
@@ -215,7 +199,7 @@ impl Unit<'_> {
         if self.m.arch == Arch::X86_64 {
             let (_, distance) = self.add_to_table(object);
             // push qword [rip + distance]
-            self.encoded_with(&[0xff, 0x35], distance.wrapping_sub(6));
+            self.encoded_with(&[0xff, 0x35], distance.wrapping_sub(6).cast_signed());
         } else {
             let reg = self.load_from_table(object);
             self.push(&[reg]);

@@ -6,7 +6,7 @@ use gimli::write::CallFrameInstruction as Cfi;
 use super::masm::Machine;
 use super::memory::{CODE_TAG, Field, Global, Local, STACK_LENGTH};
 use super::unit::{Cursor, Kind, Unit};
-use crate::emit::{Label, Op, Operand, Reg, Test};
+use crate::emit::{Label, Masm, Op, Operand, Reg, Test};
 use crate::flow::sleep_for;
 use crate::{Change, native};
 

@@ -9,7 +9,7 @@ use super::masm::Machine;
 use super::memory::{Field, Global};
 use super::runtime::Routine;
 use super::unit::{Kind, Unit};
-use crate::emit::{Label, Op, Operand, Reg, Test};
+use crate::emit::{Label, Masm, Op, Operand, Reg, Test};
 
 /// A loop with id 0 that only calls the interpreter. `call_assembler` goes there while a
 /// function has no code, and its entry is overwritten with a jump once it has.
@@ -76,7 +76,7 @@ impl Unit<'_> {
 
     /// Stands for the saving or restoring of every register, in the jitframe.
     fn spill(&mut self, transfer: fn(&mut Self, Reg, Reg, i32)) {
-        for (reg, slot) in self.m.args[2..].to_owned().into_iter().zip(0..) {
+        for (reg, slot) in self.m.args.into_iter().skip(2).zip(0..) {
             transfer(self, reg, self.m.fp, self.m.offset(Field::Spills) + slot * self.m.word);
         }
     }
@@ -127,7 +127,7 @@ impl Unit<'_> {
             Arch::Aarch64 => {
                 self.load(by, sp, 0);
                 self.add(sp, sp, bytes);
-                self.encoded(&[0xd65f_0000 | u32::from(by) << 5]);
+                self.encoded(0xd65f_0000 | u32::from(by) << 5);
             }
             Arch::Arm => self.emit(self.pop_op(&[also, &[ip, ARM_PC]].concat())),
         }

@@ -7,7 +7,7 @@ use super::codemap::{Block, Owner};
 use super::runtime::Routine;
 use super::unit::{Guard, Kind, Part, unique_id};
 use crate::case::{Action, Event, Mode, Site, Statement};
-use crate::emit::{Label, Op, Operand, Reg, Test};
+use crate::emit::{Label, Masm, Op, Operand, Reg, Test};
 use crate::flow::Flow;
 use crate::{CaseError, Change, Name, Role};
 

@@ -17,7 +17,7 @@ use super::stubs::Callback;
 use crate::case::{Action, Mode, Site, Statement, Tier, loop_depth};
 use crate::eh_frame::Description;
 use crate::elf::{CODE_ADDRESS, DATA_ADDRESS, HEAP_ADDRESS};
-use crate::emit::{Label, Op, Origin, Program};
+use crate::emit::{Label, Masm, Op, Origin, Program};
 use crate::{Case, CaseError, Name};
 
 /// What a piece of code is.
@@ -101,7 +101,6 @@ pub(super) struct Unit<'a> {
     pub callbacks: BTreeMap<usize, Callback>,
     pub writes: Vec<Write>,
     pub return_addresses: Vec<Label>,
-    pub serial: u32,
     pub draft: Option<&'a Layout>,
     changing: BTreeSet<usize>,
     routines: Vec<(Routine, Label)>,
@@ -157,7 +156,6 @@ impl<'a> Unit<'a> {
             callbacks: BTreeMap::new(),
             writes: Vec::new(),
             return_addresses: Vec::new(),
-            serial: 0,
             draft,
             changing: case.statements().filter_map(compiled_or_freed).collect(),
             routines: Vec::new(),
@@ -207,10 +205,6 @@ impl<'a> Unit<'a> {
     /// Where `label` runs. Until that is known, any address that takes as long to load will do.
     pub fn address(&self, label: Label) -> u32 {
         self.draft.map_or(CODE_ADDRESS, |draft| draft.address(label)) as u32
-    }
-
-    pub fn emit(&mut self, op: Op) {
-        self.program.emit(op);
     }
 
     /// The index of the piece that is being added to.
