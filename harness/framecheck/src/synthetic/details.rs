@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use framecheck_recording::Stop;
+use framecheck_recording::{Arch, Stop};
 use framecheck_synth::{Built, Note, Role};
 use framecheck_trace::Decoder;
 
 use super::Line;
-use crate::Verdict;
 use crate::judge::{FunctionNames, Observed, Oracle, scope_text};
 use crate::names::Names;
-use crate::unwinder::{Answer, Called, Scope};
+use crate::unwinder::{Answer, Called, Scope, Unwinder};
+use crate::{Error, Verdict};
 
 /// Names code and functions at one stop.
 pub(super) struct Namer<'a> {
@@ -29,7 +29,7 @@ impl Namer<'_> {
             .or_else(|| self.names.function(address).map(|(name, start)| (name, address - start)))
     }
 
-    pub fn disassemble(&self, decoder: &Decoder, stop: &Stop<'_>) -> String {
+    fn disassemble(&self, decoder: &Decoder, stop: &Stop<'_>) -> String {
         let place = |address| {
             self.function(address)
                 .map(|(name, offset)| if offset == 0 { name } else { format!("{name}+{offset:#x}") })
@@ -57,8 +57,8 @@ fn condensed(names: &[String], separator: &str) -> String {
     Vec::from_iter(runs).join(separator)
 }
 
-#[derive(Default)]
 pub(super) struct Details {
+    decoder: Decoder,
     /// By the index of the instruction: where it ran, its disassembly and its rule.
     instructions: HashMap<usize, (u64, String, String)>,
     scopes: HashMap<usize, String>,
@@ -67,12 +67,24 @@ pub(super) struct Details {
 }
 
 impl Details {
+    pub fn new(arch: Arch) -> Result<Self, Error> {
+        let (instructions, scopes, work_stacks) = Default::default();
+        Ok(Self { decoder: Decoder::new(arch)?, instructions, scopes, work_stacks })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.instructions.is_empty()
     }
 
-    /// Asks `describe` about an instruction, if it has not run before.
-    pub fn note_instruction(&mut self, index: usize, describe: impl FnOnce() -> (u64, String, String)) {
+    /// Describes the instruction of `stop`, if it has not run before.
+    pub fn note_instruction(
+        &mut self,
+        namer: &Namer<'_>,
+        index: usize,
+        stop: &Stop<'_>,
+        unwinder: &mut dyn Unwinder,
+    ) {
+        let describe = || (stop.registers.pc, namer.disassemble(&self.decoder, stop), unwinder.explain(stop));
         self.instructions.entry(index).or_insert_with(describe);
     }
 

@@ -2,11 +2,12 @@
 
 mod details;
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use framecheck_recording::Arch;
-use framecheck_synth::{Case, Dialect};
-use framecheck_trace::{Decoder, Handover, Seen, Stepper, step_image};
+use framecheck_synth::{Case, Dialect, Note};
+use framecheck_trace::{Handover, Seen, Stepper, step_image};
 
 use self::details::{Details, Namer};
 use crate::judge::{Judge, Oracle, Subject};
@@ -85,8 +86,7 @@ pub fn run_case(
         (Judge::new(unwinders, Handover::HINDSIGHT), Oracle::new(job.case, &built.witness));
     judge.is_eager = job.detailed;
     let (mut ran, mut details, mut failure) =
-        (vec![false; built.witness.notes.len()], Details::default(), None);
-    let decoder = Decoder::new(job.arch)?;
+        (vec![false; built.witness.notes.len()], Details::new(job.arch)?, None);
     let mut observe = |mut seen: Seen<'_>| {
         let mut observed = oracle.observe(&seen)?;
         seen.path = observed.path.take();
@@ -98,13 +98,7 @@ pub fn run_case(
                 built.witness.notes.iter().for_each(|note| judge.names.note(&seen.stop, note.address));
             }
             let namer = Namer { built: &built, oracle: &oracle, names: &judge.names, functions: &functions };
-            details.note_instruction(observed.index, || {
-                (
-                    seen.stop.registers.pc,
-                    namer.disassemble(&decoder, &seen.stop),
-                    judge.unwinders[0].explain(&seen.stop),
-                )
-            });
+            details.note_instruction(&namer, observed.index, &seen.stop, judge.unwinders[0].as_mut());
             details.note_stack(&namer, &observed, &answer);
         }
         on_stop();
@@ -125,10 +119,7 @@ pub fn run_case(
         functions: &functions,
     };
     let (outcomes, verdicts): (Vec<_>, Vec<_>) = judge.finish(&[], &subject)?.into_iter().unzip();
-    let idle = built.witness.notes.iter().zip(&ran).filter(|(note, ran)| !**ran && !note.role.is_dead());
-    let mut idle_lines: Vec<_> = idle.map(|(note, _)| note.line).chain(job.case.unreached_lines()).collect();
-    idle_lines.sort_unstable();
-    idle_lines.dedup();
+    let idle_lines = idle_lines(job.case, &built.witness.notes, &ran);
     let listing = verdicts
         .first()
         .filter(|_| job.detailed)
@@ -139,4 +130,10 @@ pub fn run_case(
         listing: listing.unwrap_or_default(),
         work_stacks: details.work_stacks(),
     })
+}
+
+fn idle_lines(case: &Case, notes: &[Note], ran: &[bool]) -> Vec<u32> {
+    let idle = notes.iter().zip(ran).filter(|(note, ran)| !**ran && !note.role.is_dead());
+    let lines: BTreeSet<_> = idle.map(|(note, _)| note.line).chain(case.unreached_lines()).collect();
+    lines.into_iter().collect()
 }

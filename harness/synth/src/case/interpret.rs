@@ -207,18 +207,22 @@ impl<'a> Interpreter<'a> {
                 self.open(body, site, Kind::Plain);
             }
             Action::Compile(function) => self.code.compile(statement, *function)?,
-            Action::Free(function) => {
-                let runs = |it: &Activation| it.function == *function && it.mode == Mode::Compiled;
-                self.code.free(statement, *function, self.activations.iter().any(runs))?;
-            }
-            Action::Invalidate => {
-                if let [.., caller, _] = &mut self.activations[..] {
-                    caller.is_invalid = caller.mode != Mode::Interpreted && !caller.is_native;
-                }
-            }
+            Action::Free(function) => self.free(statement, *function)?,
+            Action::Invalidate => self.invalidate(),
             Action::Interrupt => self.is_interrupted = true,
         }
         Ok(())
+    }
+
+    fn free(&mut self, statement: &Statement, function: usize) -> Result<(), CaseError> {
+        let runs = |it: &Activation| it.function == function && it.mode == Mode::Compiled;
+        self.code.free(statement, function, self.activations.iter().any(runs))
+    }
+
+    fn invalidate(&mut self) {
+        if let [.., caller, _] = &mut self.activations[..] {
+            caller.is_invalid = caller.mode != Mode::Interpreted && !caller.is_native;
+        }
     }
 
     /// The interpreter takes up at this very statement.
