@@ -297,7 +297,8 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
     // A cross build emulates the whole harness, which makes each trial several times as slow.
     let is_slow = support::runner().is_some() && dialect.runtime != "llvm";
     let is_optional = is_slow || (is_emulated && !is_newest);
-    let skips = is_optional && std::env::var_os("FRAMECHECK_ALL_VERSIONS").is_none();
+    let is_thorough = std::env::var_os("FRAMECHECK_ALL_VERSIONS").is_some();
+    let skips = is_optional && !is_thorough;
     for file in cases.iter().filter(|file| dialect.obstacle(&file.parse().unwrap()).is_none()).cloned() {
         let name = format!("{arch}::{dialect}::{}", file.name);
         // A host build runs each trial with a listing, so that no snapshot goes unchecked.
@@ -306,6 +307,10 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
                 name,
                 "this version runs every case under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
             );
+        } else if is_emulated && !is_thorough && (dialect.runtime, &*file.name) == ("pypy", "recursion/deep")
+        {
+            // Its long prologues make this slower than all its other cases together.
+            trials.skip(name, "this runs under an emulator only if FRAMECHECK_ALL_VERSIONS is set");
         } else {
             trials.add_for(arch, name, &[], move || conform(&file, arch, dialect));
         }
