@@ -49,6 +49,8 @@ pub(crate) struct Leap {
     /// It starts with an exclusive load, whose store would fail after any stop.
     /// Otherwise it is a system call, which some debuggers can step.
     pub is_exclusive: bool,
+    /// Its instructions after the first.
+    pub inside: Range<u64>,
     pub exits: Vec<u64>,
 }
 

@@ -137,12 +137,18 @@ impl Decoder {
                 exits.extend(signal::return_targets(stop).filter(|_| is_sigreturn));
             }
             Kind::LoadExclusive => {
-                (0..LONGEST_EXCLUSIVE).find(|_| {
+                let last = (0..LONGEST_EXCLUSIVE).find_map(|_| {
                     let decoded = self.decode_at(stop.memory, next, stop.is_thumb());
                     next += u64::from(decoded.length);
                     exits.extend(if let Kind::Branch(target) = decoded.kind { Some(target) } else { None });
-                    decoded.kind == Kind::StoreExclusive
-                })?;
+                    let leaves =
+                        matches!(decoded.kind, Kind::Return | Kind::IndirectJump) && !decoded.is_conditional;
+                    (leaves || decoded.kind == Kind::StoreExclusive).then_some(decoded.kind)
+                });
+                // A load alone reads 64 bits at once. A store that follows its return is another function's.
+                if last != Some(Kind::StoreExclusive) {
+                    return None;
+                }
                 exits.retain(|target| !(start..next).contains(target));
             }
             _ => return None,
@@ -150,7 +156,7 @@ impl Decoder {
         exits.push(next);
         exits.sort_unstable();
         exits.dedup();
-        Some(Leap { is_exclusive: first.kind == Kind::LoadExclusive, exits })
+        Some(Leap { is_exclusive: first.kind == Kind::LoadExclusive, inside: start + 1..next, exits })
     }
 }
 

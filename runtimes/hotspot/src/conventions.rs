@@ -1,7 +1,9 @@
 //! How each kind of blob is entered and left. The core's analysis does the rest, so
 //! no instruction is matched here and no stub is known by name.
 
-use framecheck_core::{Abi, Address, Arch, Arrivals, Base, Error, Layout, Memory, Pc, Rule, Source, Stated};
+use framecheck_core::{
+    Abi, Address, Arch, Arrivals, Base, Error, Layout, Memory, Pc, PcKind, Rule, Source, Stated,
+};
 
 use crate::port::{RETURN_ADDRESS_SLOT, SENDER_SP_SLOT};
 use crate::{Blob, BlobKind, HotSpot};
@@ -93,7 +95,13 @@ impl HotSpot {
                 // On ARM it jumps away with its frame in place to forward an exception.
                 let none = Stated { jumps_show_nothing: true, ..none };
                 if codelet.is_method_entry {
-                    Stated { arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()), ..none }
+                    // No call returns to the address that such a jump passes on.
+                    let usual = (pc.kind == PcKind::Returned).then_some(Rule::Layout(frame));
+                    Stated {
+                        arrivals: arrivals(codelet.code.start, true, self.interpreter_entry()),
+                        usual,
+                        ..none
+                    }
                 } else {
                     let usual = Some(Rule::Layout(frame.clone()));
                     Stated { arrivals: arrivals(codelet.code.start, true, frame), usual, ..none }

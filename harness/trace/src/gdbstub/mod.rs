@@ -234,7 +234,7 @@ impl Debugger for GdbStub {
             // On arm QEMU keeps an exclusive load's claim over a stop, so no other thread need meet a breakpoint.
             Some(leap) if leap.is_exclusive && self.arch == Arch::Arm => loop {
                 match go(self, 's')? {
-                    Event::Stepped if !leap.exits.contains(&self.registers()?.pc) => {}
+                    Event::Stepped if leap.inside.contains(&self.registers()?.pc) => {}
                     event => break Ok(event),
                 }
             },
