@@ -11,7 +11,7 @@ use framecheck_recording::Arch;
 use framecheck_synth::{Case, DIALECTS, Role};
 use framecheck_trace::{Stepper, step_image};
 
-/// Runs the case up to its first `work`, and gives `test` that sample and a way to name ids.
+/// Runs the case up to its first compiled `work`, and gives `test` that sample and a way to name ids.
 fn at_work(text: &str, mut test: impl FnMut(&PyPy, Sample<'_>, &dyn Fn(u64) -> String)) {
     let case = Case::parse("test", text).unwrap();
     let built = DIALECTS.iter().find(|it| it.runtime == "pypy").unwrap().build(&case, Arch::HOST).unwrap();
@@ -19,7 +19,11 @@ fn at_work(text: &str, mut test: impl FnMut(&PyPy, Sample<'_>, &dyn Fn(u64) -> S
     let (file, mut is_reached) = (&built.image.process.modules[0].file, false);
     let (native, mut pypy) = (Module::parse(file, 0).unwrap(), PyPy::attach(file, 0).unwrap().unwrap());
     step_image(&built.image, Stepper::InProcess, &mut |seen| {
-        if built.witness.instruction(seen.stop.registers.pc, false).unwrap().role != Role::WorkStart {
+        let home = built.witness.placements.iter().find_map(|it| it.home_of(seen.stop.registers.pc));
+        if home
+            .and_then(|home| built.witness.instruction(home, false))
+            .is_none_or(|note| note.role != Role::WorkStart)
+        {
             return ControlFlow::Continue(());
         }
         let ((arch, top), memory, mut cache) =
