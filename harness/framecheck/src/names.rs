@@ -8,6 +8,7 @@ use cpp_demangle::DemangleOptions;
 use framecheck_core::Address;
 use framecheck_native::Symbols;
 use framecheck_recording::{Module, Stop};
+use framecheck_synth::{Placement, Witness};
 use object::{Object, ObjectSegment};
 
 use crate::adapters::{self, Adapter, Piece};
@@ -20,6 +21,10 @@ pub fn printable(text: &str) -> String {
         if c.is_control() { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
     safe
+}
+
+pub(crate) fn home_among(placed: &[Placement], address: u64) -> u64 {
+    placed.iter().rev().find_map(|it| it.home_of(address)).unwrap_or(address)
 }
 
 struct Known {
@@ -36,11 +41,18 @@ pub(crate) struct Names {
     adapters: Vec<Box<dyn Adapter>>,
     /// By their starts.
     pieces: BTreeMap<u64, Piece>,
+    /// The code that an image has put in place, the latest last.
+    pub placed: Vec<Placement>,
 }
 
 impl Default for Names {
     fn default() -> Self {
-        Self { known: Vec::new(), adapters: adapters::of_runtimes(), pieces: BTreeMap::new() }
+        Self {
+            known: Vec::new(),
+            adapters: adapters::of_runtimes(),
+            pieces: BTreeMap::new(),
+            placed: Vec::new(),
+        }
     }
 }
 
@@ -67,6 +79,20 @@ impl Names {
         }
     }
 
+    /// Takes the names that only `witness` has. They are for the [homes](Names::home) of code.
+    pub fn learn_from(&mut self, witness: &Witness) {
+        let piece = |(range, name): &(Range<u64>, String)| {
+            (range.start, Piece { range: range.clone(), name: name.clone(), kind: "[generated]".into() })
+        };
+        self.pieces.extend(witness.names.iter().map(piece));
+    }
+
+    /// An address that stands for the instruction which is now at `address`, and for no other
+    /// that is there at another time.
+    pub fn home(&self, address: u64) -> u64 {
+        home_among(&self.placed, address)
+    }
+
     /// Learns the name of the code at `pc`, if a runtime has generated it. That has to be done
     /// while the process lives.
     pub fn note(&mut self, stop: &Stop<'_>, pc: u64) {
@@ -78,11 +104,11 @@ impl Names {
         self.name_piece(stop, pc, true);
     }
 
-    /// An adapter with a fallback is quick to ask, but would claim a file's code.
+    /// An adapter with a fallback is quick to ask, but would claim a file's code, or the witness's.
     fn name_piece(&mut self, stop: &Stop<'_>, pc: u64, is_new: bool) {
-        let is_in_file = self.find(pc).is_some();
+        let is_named = self.find(pc).is_some() || !self.placed.is_empty();
         let mut asked =
-            self.adapters.iter_mut().filter(|it| if it.fallback().is_some() { !is_in_file } else { is_new });
+            self.adapters.iter_mut().filter(|it| if it.fallback().is_some() { !is_named } else { is_new });
         if let Some(piece) = asked.find_map(|adapter| adapter.piece_at(&Target(stop.memory), Address(pc))) {
             let Range { start, end } = piece.range;
             self.pieces.extract_if(start..end.max(start), |_, _| true).for_each(drop);
@@ -119,8 +145,9 @@ impl Names {
 
     /// The name and start of the function that holds `address`.
     pub fn function(&self, address: u64) -> Option<(String, u64)> {
-        if let Some(piece) = self.piece(address) {
-            return Some((piece.name.clone(), piece.range.start));
+        let home = self.home(address);
+        if let Some(piece) = self.piece(home) {
+            return Some((piece.name.clone(), address - (home - piece.range.start)));
         }
         let symbol = self.find(address)?.symbols.at(Address(address))?;
         // Parameters would make a C++ name too long for a report.

@@ -186,3 +186,16 @@ fn a_damaged_section_is_named_with_its_place() {
     on_file("inspect", "corrupt", &file)
         .complains(2, "at byte 72 of the stack map section: 9 is no kind of location");
 }
+
+#[test]
+fn code_that_shares_an_address_has_labels_of_its_own_which_show_takes() {
+    let case = ["code/reuse", "--runtime", "pypy", "--unwinder", "frame-pointer"];
+    let (results, _) = results(1, "run", &case);
+    let places = results[0]["failures"].as_array().unwrap().iter().map(|it| it["at"].as_str().unwrap());
+    for function in ["loop first+", "loop second+"] {
+        let at = places.clone().find(|at| at.starts_with(function)).unwrap();
+        assert!(
+            run([&["show", "--at", at][..], &case].concat()).exits(1).stdout.contains(&format!(" at {at},"))
+        );
+    }
+}

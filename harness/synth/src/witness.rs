@@ -157,7 +157,7 @@ pub struct Witness {
     /// Whether logical frames are judged as one call path, and not by machine frame.
     pub has_call_path: bool,
     /// Names for code that neither a symbol nor the metadata names, in address order.
-    pub(crate) names: Vec<(Range<u64>, String)>,
+    pub names: Vec<(Range<u64>, String)>,
     pub(crate) scopes: Vec<Scope>,
     /// By address, and by whether that is a return address.
     pub(crate) safepoints: HashMap<(u64, bool), Safepoint>,
@@ -192,12 +192,6 @@ impl Witness {
             let Scope { name, id, .. } = self.scopes[scope];
             Position { frame: LogicalFrame { name, line }, id }
         })
-    }
-
-    /// The name and start of the code at `address`, if only the witness has a name for it.
-    pub fn name(&self, address: u64) -> Option<(String, u64)> {
-        let (range, name) = self.names.get(self.names.partition_point(|(range, _)| range.end <= address))?;
-        range.contains(&address).then(|| (name.clone(), range.start))
     }
 
     /// The bytecode at `address`.

@@ -44,7 +44,7 @@ pub(crate) type Graded = (Outcome, HashMap<u64, Verdict>);
 pub(crate) struct Judge<'a> {
     pub unwinders: &'a mut [Box<dyn Unwinder>],
     pub names: Names,
-    /// The disassembly of each instruction that has run.
+    /// The disassembly of each instruction that has run, by its [home](Names::home).
     pub disassembly: BTreeMap<u64, String>,
     attached: Option<(Arc<Process>, Decoder)>,
     panels: Vec<Panel>,
@@ -104,6 +104,7 @@ impl<'a> Judge<'a> {
         self.stops += 1;
         let moment = Moment {
             number: self.stops,
+            site: self.names.home(seen.stop.registers.pc),
             top: seen.stop.frame(),
             own_sp: seen.own_sp,
             callers: seen.stack.clone(),
@@ -142,7 +143,7 @@ impl<'a> Judge<'a> {
             }
         };
         self.names.note(stop, stop.registers.pc);
-        self.disassembly.entry(stop.registers.pc).or_insert_with(|| {
+        self.disassembly.entry(self.names.home(stop.registers.pc)).or_insert_with(|| {
             let name = |address| {
                 self.names
                     .function(address)

@@ -15,6 +15,8 @@ use crate::unwinder::{Answer, Claims, End, Logical};
 pub(super) struct Moment {
     /// From 1.
     pub number: u64,
+    /// The address by which its instruction is counted.
+    pub site: u64,
     pub top: Frame,
     /// The stack pointer that the running code keeps apart from the machine's.
     pub own_sp: Option<u64>,
@@ -79,7 +81,7 @@ impl Panel {
 
     /// Counts a stop at which the unwinder was not asked.
     pub fn pass_over(&mut self, moment: &Moment) {
-        let group = self.groups.entry((moment.top.pc, Aspect::Frames, Verdict::Unclaimed));
+        let group = self.groups.entry((moment.site, Aspect::Frames, Verdict::Unclaimed));
         group.or_insert(Group { stops: 0, first: None }).stops += 1;
         self.inlined.add(None);
         self.values.add(None);
@@ -118,7 +120,7 @@ impl Panel {
         self.inlined.add(inlined);
         self.values.add(values);
 
-        let (pc, example) = (moment.top.pc, Rc::new((moment.clone(), answer)));
+        let (pc, example) = (moment.site, Rc::new((moment.clone(), answer)));
         let group = |keep: bool| Group { stops: 0, first: keep.then(|| example.clone()) };
         for (aspect, _) in [(Aspect::Inlined, inlined), (Aspect::Values, values)]
             .into_iter()

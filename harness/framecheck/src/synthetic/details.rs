@@ -2,41 +2,23 @@
 
 use std::collections::HashMap;
 
-use framecheck_recording::{Arch, Stop};
 use framecheck_synth::{Built, Note, Role};
-use framecheck_trace::Decoder;
 
 use super::Line;
-use crate::judge::{FunctionNames, Observed, Oracle, scope_text};
+use crate::Verdict;
+use crate::judge::{FunctionNames, Judge, Observed, scope_text};
 use crate::names::Names;
-use crate::unwinder::{Answer, Called, Scope, Unwinder};
-use crate::{Error, Verdict};
+use crate::unwinder::{Answer, Called, Scope};
 
 /// Names code and functions at one stop.
 pub(super) struct Namer<'a> {
     pub built: &'a Built,
-    pub oracle: &'a Oracle<'a>,
+
     pub names: &'a Names,
     pub functions: FunctionNames<'a>,
 }
 
 impl Namer<'_> {
-    /// The name of the code at `address`, and the offset there.
-    fn function(&self, address: u64) -> Option<(String, u64)> {
-        let home = self.oracle.home(address);
-        let own = self.built.witness.name(home).filter(|_| home != address);
-        own.map(|(name, start)| (name, home - start))
-            .or_else(|| self.names.function(address).map(|(name, start)| (name, address - start)))
-    }
-
-    fn disassemble(&self, decoder: &Decoder, stop: &Stop<'_>) -> String {
-        let place = |address| {
-            self.function(address)
-                .map(|(name, offset)| if offset == 0 { name } else { format!("{name}+{offset:#x}") })
-        };
-        decoder.text(stop, &place).unwrap_or_else(|| "(not decoded)".into())
-    }
-
     fn scopes<'b>(&self, scopes: impl Iterator<Item = &'b Scope>) -> String {
         Vec::from_iter(scopes.map(|scope| scope_text(scope, self.functions))).join(" ")
     }
@@ -57,37 +39,16 @@ fn condensed(names: &[String], separator: &str) -> String {
     Vec::from_iter(runs).join(separator)
 }
 
+#[derive(Default)]
 pub(super) struct Details {
-    decoder: Decoder,
-    /// By the index of the instruction: where it ran, its disassembly and its rule.
-    instructions: HashMap<usize, (u64, String, String)>,
+    /// By the index of the instruction.
+    pub rules: HashMap<usize, String>,
     scopes: HashMap<usize, String>,
     /// The order of appearance and the count.
     work_stacks: HashMap<String, (usize, u64)>,
 }
 
 impl Details {
-    pub fn new(arch: Arch) -> Result<Self, Error> {
-        let (instructions, scopes, work_stacks) = Default::default();
-        Ok(Self { decoder: Decoder::new(arch)?, instructions, scopes, work_stacks })
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.instructions.is_empty()
-    }
-
-    /// Describes the instruction of `stop`, if it has not run before.
-    pub fn note_instruction(
-        &mut self,
-        namer: &Namer<'_>,
-        index: usize,
-        stop: &Stop<'_>,
-        unwinder: &mut dyn Unwinder,
-    ) {
-        let describe = || (stop.registers.pc, namer.disassemble(&self.decoder, stop), unwinder.explain(stop));
-        self.instructions.entry(index).or_insert_with(describe);
-    }
-
     pub fn note_stack(&mut self, namer: &Namer<'_>, observed: &Observed, answer: &Answer) {
         let (witness, logical) = (&namer.built.witness, answer.logical.as_ref());
         let path = logical.and_then(|logical| logical.path.as_ref());
@@ -110,7 +71,7 @@ impl Details {
                 self.scopes.extend(own.map(|index| (index, text.clone())));
                 stack.push(text);
             } else if observed.work.is_some() {
-                stack.push(namer.function(inside).map_or("?".into(), |(name, _)| name));
+                stack.push(namer.names.function(inside).map_or("?".into(), |(name, _)| name));
             }
         }
         if let Some(line) = observed.work {
@@ -127,40 +88,41 @@ impl Details {
         stacks.into_iter().map(|(stack, (_, count))| (stack, count)).collect()
     }
 
-    pub fn listing(&mut self, built: &Built, names: &Names, verdicts: &HashMap<u64, Verdict>) -> Vec<Line> {
+    pub fn listing(
+        &mut self,
+        built: &Built,
+        judge: &Judge<'_>,
+        verdicts: &HashMap<u64, Verdict>,
+    ) -> Vec<Line> {
         let (witness, mut function, mut next) = (&built.witness, (String::new(), 0), 0);
         // A blob's header, with the padding on both sides, is one line.
         let is_filler = |note: &Note| matches!(note.role, Role::Padding | Role::Data) && note.line == 0;
         let starts_piece =
-            |note: &Note| witness.name(note.address).is_some_and(|(_, start)| start == note.address);
+            |note: &Note| witness.names.binary_search_by_key(&note.address, |(range, _)| range.start).is_ok();
         let lines =
             witness.notes.chunk_by(|a, b| is_filler(a) && is_filler(b) && !starts_piece(b)).map(|run| {
                 let (index, note, length) = (next, &run[0], run.iter().map(|note| note.length).sum::<u32>());
                 next += run.len();
-                let symbol = || {
-                    names
-                        .function(note.address)
-                        .filter(|_| note.role != Role::Padding || !witness.has_call_path)
+                function = judge.names.function(note.address).unwrap_or(function.clone());
+                let text = match note.role {
+                    Role::Trap => "(dead: trap)".into(),
+                    Role::Padding if run.iter().all(|it| it.role == Role::Padding) => {
+                        format!("(dead: padding, {length} bytes)")
+                    }
+                    Role::Padding | Role::Data => format!("(dead: data, {length} bytes)"),
+                    _ => judge
+                        .disassembly
+                        .get(&note.address)
+                        .cloned()
+                        .unwrap_or_else(|| format!("(line {} never ran)", note.line)),
                 };
-                function = witness.name(note.address).or_else(symbol).unwrap_or(function.clone());
-                let (address, text, rule) = self.instructions.remove(&index).unwrap_or_else(|| {
-                    let text = match note.role {
-                        Role::Trap => "(dead: trap)".into(),
-                        Role::Padding if run.iter().all(|it| it.role == Role::Padding) => {
-                            format!("(dead: padding, {length} bytes)")
-                        }
-                        Role::Padding | Role::Data => format!("(dead: data, {length} bytes)"),
-                        _ => format!("(line {} never ran)", note.line),
-                    };
-                    (note.address, text, String::new())
-                });
                 Line {
                     function: function.0.clone(),
                     offset: note.address - function.1,
                     text,
-                    rule,
+                    rule: self.rules.remove(&index).unwrap_or_default(),
                     scopes: self.scopes.remove(&index).unwrap_or_default(),
-                    verdict: verdicts.get(&address).copied(),
+                    verdict: verdicts.get(&note.address).copied(),
                 }
             });
         lines.collect()

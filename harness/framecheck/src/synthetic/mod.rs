@@ -85,20 +85,22 @@ pub fn run_case(
     let (mut judge, mut oracle) =
         (Judge::new(unwinders, Handover::HINDSIGHT), Oracle::new(job.case, &built.witness));
     judge.is_eager = job.detailed;
+    judge.names.learn_from(&built.witness);
     let (mut ran, mut details, mut failure) =
-        (vec![false; built.witness.notes.len()], Details::new(job.arch)?, None);
+        (vec![false; built.witness.notes.len()], Details::default(), None);
     let mut observe = |mut seen: Seen<'_>| {
         let mut observed = oracle.observe(&seen)?;
         seen.path = observed.path.take();
+        judge.names.placed.clone_from(&oracle.placed);
         let answer = judge.hear(&seen, observed.logical.clone())?.filter(|_| job.detailed).cloned();
         ran[observed.index] = true;
         if let Some(answer) = answer {
-            if details.is_empty() {
+            if details.rules.is_empty() {
                 // The listing also names code that has yet to run, or never does.
                 built.witness.notes.iter().for_each(|note| judge.names.note(&seen.stop, note.address));
             }
-            let namer = Namer { built: &built, oracle: &oracle, names: &judge.names, functions: &functions };
-            details.note_instruction(&namer, observed.index, &seen.stop, judge.unwinders[0].as_mut());
+            let namer = Namer { built: &built, names: &judge.names, functions: &functions };
+            details.rules.entry(observed.index).or_insert_with(|| judge.unwinders[0].explain(&seen.stop));
             details.note_stack(&namer, &observed, &answer);
         }
         on_stop();
@@ -120,10 +122,8 @@ pub fn run_case(
     };
     let (outcomes, verdicts): (Vec<_>, Vec<_>) = judge.finish(&[], &subject)?.into_iter().unzip();
     let idle_lines = idle_lines(job.case, &built.witness.notes, &ran);
-    let listing = verdicts
-        .first()
-        .filter(|_| job.detailed)
-        .map(|verdicts| details.listing(&built, &judge.names, verdicts));
+    let listing =
+        verdicts.first().filter(|_| job.detailed).map(|verdicts| details.listing(&built, &judge, verdicts));
     Ok(CaseRun {
         outcomes,
         idle_lines,

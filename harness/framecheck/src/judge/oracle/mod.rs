@@ -15,6 +15,7 @@ use framecheck_trace::{Base, Seen};
 
 use self::activations::Activations;
 use crate::Error;
+use crate::names::home_among;
 use crate::unwinder::{Logical, Scope};
 
 /// What the witnesses make of a stop.
@@ -52,29 +53,29 @@ pub(crate) struct Oracle<'a> {
     /// The same for those that a deoptimisation is making.
     unpacking: Vec<(usize, Position)>,
     /// The code that has been put in place, the latest last.
-    placed: Vec<&'a Placement>,
+    pub placed: Vec<Placement>,
     activations: Option<Activations>,
 }
 
 impl<'a> Oracle<'a> {
     pub fn new(case: &'a Case, witness: &'a Witness) -> Self {
         let (held, just_put, interpreted, unpacking) = Default::default();
-        let placed = witness.placements.iter().filter(|it| it.from.is_none()).collect();
+        let placed = witness.placements.iter().filter(|it| it.from.is_none()).cloned().collect();
         let (interpreter, activations) =
             (Interpreter::new(case), witness.has_call_path.then(Activations::default));
         Self { witness, interpreter, held, just_put, interpreted, unpacking, placed, activations }
     }
 
     /// The address by which the witness knows the code that is now at `address`.
-    pub fn home(&self, address: u64) -> u64 {
-        self.placed.iter().rev().find_map(|it| it.home_of(address)).unwrap_or(address)
+    fn home(&self, address: u64) -> u64 {
+        home_among(&self.placed, address)
     }
 
     pub fn observe(&mut self, seen: &Seen<'_>) -> Result<Observed, Error> {
         let pc = seen.stop.registers.pc;
         for placement in self.witness.placements.iter().filter(|it| it.from == Some(pc)) {
             self.placed.retain(|earlier| earlier.from != placement.from);
-            self.placed.push(placement);
+            self.placed.push(placement.clone());
         }
         let frames = self.frames(seen)?;
         let top = &frames[0];
