@@ -120,7 +120,15 @@ impl Published {
             let is_required =
                 it.is_listed || it.host.is_some_and(|host| self.is_alive(host) && is_carried(host));
             // After a guard has failed, the interpreter lists again what was inlined, but not the root.
-            let group = it.host.filter(|_| it.is_inlined).map_or(2 * depth, |host| 2 * host.serial + 1);
+            // And the newest of a frame may have gone on as the root of the next, with no mark there yet.
+            let may_have_moved = |host: &Host| {
+                host.index + 1 < generated.len()
+                    && self.running.get(depth + 1).is_none_or(|callee| callee.host != it.host)
+            };
+            let group = it
+                .host
+                .filter(|host| it.is_inlined && !may_have_moved(host))
+                .map_or(2 * depth, |host| 2 * host.serial + 1);
             Activation { function: it.function, uncarried: (!is_required).then_some(group) }
         });
         Some(CallPath {
