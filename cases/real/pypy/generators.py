@@ -31,4 +31,5 @@ def run():
     for value in pairs(squares(8)):
         adder.send(value)
     adder.close()
+    squares(1).close()
     return sum(squares(8)) + len(list(squares(8)))

@@ -37,7 +37,7 @@ RUNNING, ENTERED, LEAVING = range(3)
 MARK, FUNCTIONS, BODIES = 2, 3, 5
 DEPTH_SHIFT, NUMBER_SHIFT, SITE_SHIFT = 48, 24, 2
 MOST_BODIES = 1 << 16
-VMPROF_NAME = 2
+VMPROF_NAME, LONGEST_NAME = 2, 110
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 WORDS = _cffi_backend.new_pointer_type(_cffi_backend.new_primitive_type("int64_t"))
@@ -53,8 +53,8 @@ def address(array: Any) -> int:
 
 mailbox = words(7)
 bodies = words(2 * MOST_BODIES)
-# Each published function as vmprof names it, by its number.
-names: list[str] = []
+# Each published function as vmprof names it, by its number, and whether it is a generator.
+names: list[tuple[str, bool]] = []
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -119,17 +119,23 @@ def is_published(function: ast.FunctionDef) -> bool:
 def load(name: str, path: str) -> types.ModuleType:
     with open(path, "rb") as file:
         tree = ast.parse(file.read(), path)
-    # The module may have been loaded before, and a profile would not tell the two apart.
-    path += " (published)"
+    # A profile shortens a long path, and would not tell this module from one loaded before.
+    label = f"<published {len(names)}>"
     for function in [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]:
         if is_published(function):
             # A function is known by the line of its first decorator.
             line = min([function.lineno] + [each.lineno for each in function.decorator_list])
             function.body = Marker(len(names)).function(function.body)
-            names.append(f"py:{function.name}:{line}:{path}")
+            short = (
+                function.name
+                if len(function.name) <= LONGEST_NAME
+                else function.name[: LONGEST_NAME - 3] + "..."
+            )
+            yields = any(map(is_plain_yield, own_nodes(function)))
+            names.append((f"py:{short}:{line}:{label}", yields))
     module = sys.modules[name] = types.ModuleType(name)
     module.__dict__.update(__file__=path, __mailbox__=mailbox, __package__=name.rpartition(".")[0])
-    exec(compile(ast.fix_missing_locations(tree), path, "exec"), module.__dict__)  # noqa: S102
+    exec(compile(ast.fix_missing_locations(tree), label, "exec"), module.__dict__)  # noqa: S102
     return module
 
 
@@ -155,10 +161,11 @@ def function_ids(path: str | None) -> list[int]:
         file.seek(0)
         profile = file.read()
     ids = []
-    for name in map(os.fsencode, names):
+    for text, yields in names:
+        name = text.encode()
         at = profile.find(struct.pack("<q", len(name)) + name)
         is_named = at > 0 and profile[at - 9] == VMPROF_NAME
-        ids.append(struct.unpack_from("<q", profile, at - 8)[0] if is_named else 0)
+        ids.append(struct.unpack_from("<q", profile, at - 8)[0] | yields if is_named else 0)
     return ids
 
 

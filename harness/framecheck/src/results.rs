@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -20,9 +21,18 @@ pub struct Shard {
     pub index: usize,
     /// How many there are.
     pub count: usize,
+    /// A hash of all that the run holds, which its other shards have too.
+    pub run: u32,
 }
 
 impl Shard {
+    /// The same part of the run that has all of `members`.
+    #[must_use]
+    pub fn of_run(self, members: impl Iterator<Item = String>) -> Self {
+        let mut hasher = DefaultHasher::new();
+        members.for_each(|member| member.hash(&mut hasher));
+        Self { run: hasher.finish() as u32, ..self }
+    }
     /// Its part of `all`. Neighbours take about as long, so they are dealt out in turn.
     pub fn of<T>(self, all: Vec<T>) -> Vec<T> {
         all.into_iter().skip(self.index.saturating_sub(1)).step_by(self.count.max(1)).collect()
@@ -35,7 +45,7 @@ impl FromStr for Shard {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let numbers =
             text.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
-        let shard = numbers.map(|(index, count)| Self { index, count });
+        let shard = numbers.map(|(index, count)| Self { index, count, run: 0 });
         shard.filter(|it| (1..=it.count).contains(&it.index)).ok_or("expected I/N, with I from 1 to N")
     }
 }
@@ -106,7 +116,9 @@ impl Results {
         for &shard in &shards {
             let mut siblings = (1..=shard.count).map(|index| Shard { index, ..shard });
             if let Some(missing) = siblings.find(|sibling| copies(*sibling) < copies(shard)) {
-                return Err(Error::Input(format!("the results of shard {missing} are missing")));
+                return Err(Error::Input(format!(
+                    "the results of shard {missing} are missing, or are those of another run"
+                )));
             }
         }
         all.sort_by_cached_key(|it| (it.arch.name(), it.dialect(), it.case.clone()));

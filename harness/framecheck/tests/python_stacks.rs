@@ -107,9 +107,13 @@ fn vmprofs_form_has_whole_pairs_and_never_a_block_without_a_function() {
 }
 
 #[test]
-fn a_frame_that_shows_only_its_root_is_flagged() {
+fn a_frame_that_shows_only_its_root_or_calls_c_is_flagged() {
     for (text, is_flagged) in [
         (MIXED, false),
+        (
+            "fn main tier=interpreted { call f }\nfn f { inline a { call c } }\nfn c tier=native { call g }\nfn g { inline b { work 1 } }",
+            true,
+        ),
         ("fn main { work 1 }", true),
         ("fn main tier=interpreted { call f }\nfn f { call g }\nfn g { inline a { work 1 } }", true),
     ] {

@@ -86,6 +86,7 @@ fn a_bad_file_is_named_with_its_line_and_left_alone() {
         control(&["--expect", &file, "--update"]).complains(2, why);
         assert_eq!(fs::read_to_string(&file).unwrap(), bad);
     }
+    control(&["--expect", &file, "--json", &file]).complains(2, "is given for two of");
     control(&["--expect", &path(&folder, "absent")]).complains(2, "cannot read");
 }
 
@@ -109,6 +110,10 @@ fn merged_shards_equal_the_whole_run() {
     run([&["run", "--expect", &known][..], &suite].concat()).exits(0);
     run(["merge", &files[0]]).complains(2, "shard 2/2 are missing");
     run(["merge", &files[0], &files[0]]).complains(2, "repeats the result for inlining/nested");
+    run([&["run", "--shard", "2/2", "--json", &files[1], "frames/large", "frames/mixed"][..], &suite[3..]]
+        .concat())
+    .exits(1);
+    run(["merge", &files[0], &files[1]]).complains(2, "another run");
     run(["merge", &known]).complains(2, "holds no results: expected value at line 1");
     run(["run", "--shard", "3/2"]).complains(2, "I from 1 to N");
     run([&["run", "--shard", "1/4"][..], &suite].concat()).complains(2, "more parts than the 3");

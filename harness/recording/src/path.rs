@@ -27,4 +27,6 @@ pub struct CallPath {
     pub entering: Option<Rc<OnceCell<Option<u64>>>>,
     /// The functions that the truth can see, if it cannot see all. An answer's others are ignored.
     pub visible: Option<Rc<HashSet<u64>>>,
+    /// Those that can start and end unseen, as a generator does that is closed before its first step.
+    pub unannounced: Rc<HashSet<u64>>,
 }

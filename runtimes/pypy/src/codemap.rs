@@ -71,7 +71,12 @@ impl Codemap {
     pub fn blocks(self, memory: &dyn Memory) -> impl Iterator<Item = Result<Block, Error>> {
         let after = move |node| self.next(memory, node, 0).transpose();
         let nodes = core::iter::successors(after(self.head), move |node| after(node.ok()?));
-        nodes.take(MOST_NODES as usize).map(move |node| Block::read(self.port, memory, node?))
+        let mut latest = Address(0);
+        nodes.map(move |node| {
+            let block = Block::read(self.port, memory, node?)?;
+            let is_in_order = core::mem::replace(&mut latest, block.code.start) < latest;
+            if is_in_order { Ok(block) } else { Err(Error::Metadata(latest)) }
+        })
     }
 
     /// The block that holds the byte at `address`.

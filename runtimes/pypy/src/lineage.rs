@@ -11,6 +11,7 @@
 
 use alloc::boxed::Box;
 use alloc::vec;
+use core::cell::Cell;
 
 use framecheck_core::{Address, Arch, Error, Line, Memory, Pc, straight_line};
 
@@ -21,6 +22,9 @@ use crate::codemap::Codemap;
 const LEVELS: usize = 32;
 /// No chain of bridges is followed further than this.
 const MOST_ANCESTORS: usize = 256;
+/// The searches for one block's ancestors give up after this many reads. A codemap with 20,000
+/// blocks of 40 records takes a million for each ancestor.
+const MOST_READS: u32 = 1 << 25;
 const SLOTS: usize = 1024;
 /// Bytes in one read of code.
 const CHUNK: usize = 512;
@@ -77,12 +81,13 @@ impl Lineage {
         if block.port.abi.arch != Arch::X86_64 {
             return Ok(Self::default());
         }
+        let memory = &Metered { memory, left: Cell::new(MOST_READS) };
         let mut guard = guard_of(codemap, memory, block)?;
         let own = Self::from_ending(memory, block, guard.is_some())?;
         let (mut ids, mut unnamed, mut is_in_doubt, mut oldest) =
             ([0; LEVELS], LEVELS, own.is_in_doubt, block.clone());
         for _ in 0..MOST_ANCESTORS {
-            let Some((parent, jump)) = guard else { break };
+            let Some((parent, jump)) = guard.take() else { break };
             guard = guard_of(codemap, memory, &parent)?;
             let lineage = Self::from_ending(memory, &parent, guard.is_some())?;
             let depth = lineage.depth(memory, &parent, jump)?;
@@ -93,7 +98,9 @@ impl Lineage {
             is_in_doubt |= lineage.is_in_doubt;
         }
         fill(ids.iter_mut().take(unnamed), oldest.inherited(memory))?;
-        Ok(Self { ids: Some(ids), is_in_doubt, ..own })
+        let is_too_deep =
+            own.surplus != 0 && block.record(memory, LEVELS as u64)?.is_some_and(|it| it.is_inherited);
+        Ok(Self { ids: Some(ids), is_in_doubt: is_in_doubt || is_too_deep || guard.is_some(), ..own })
     }
 
     /// The surplus of `block`, from how many of its inherited records are open at its end.
@@ -130,6 +137,19 @@ impl Lineage {
             .inherited(memory)
             .try_fold(0, |open, it| it.map(|it| open + i64::from(address < it.range.end)))?;
         Ok((open - self.surplus).max(1) as usize)
+    }
+}
+
+/// Memory that can be read only so many times, which bounds loops within loops.
+struct Metered<'a> {
+    memory: &'a dyn Memory,
+    left: Cell<u32>,
+}
+
+impl Memory for Metered<'_> {
+    fn read(&self, address: Address, buffer: &mut [u8]) -> Result<(), Error> {
+        self.left.set(self.left.get().checked_sub(1).ok_or(Error::Metadata(address))?);
+        self.memory.read(address, buffer)
     }
 }
 

@@ -74,7 +74,8 @@ pub struct Written {
     pub is_cut: bool,
     /// Some JIT frame was at a place for which the codemap names no inlined function. That is
     /// so in the root's own code, but also in the slow paths and stubs of whatever is inlined.
-    /// Or it was in a bridge that starts in more functions than PyPy has recorded.
+    /// Or it was calling C, which may interpret a function that nothing lists; or it was in a bridge
+    /// whose records could not be corrected for certain.
     pub may_be_incomplete: bool,
 }
 
@@ -86,6 +87,8 @@ struct Merge<'a> {
     visit: &'a mut dyn FnMut(PythonFrame) -> ControlFlow<()>,
     /// The latest frame that was given, if it is a trace's root.
     root: Option<u64>,
+    /// The latest machine frame is in a block, or there has been none.
+    is_in_block: bool,
     may_be_incomplete: bool,
 }
 
@@ -122,8 +125,15 @@ impl PyPy {
     ) -> Result<Written, Error> {
         let mut length = 0;
         let visit = &mut |frame| visit(frame).map_continue(|()| length += 1);
-        let mut merge =
-            Merge { pypy: self, memory: sample.memory, bridges, visit, root: None, may_be_incomplete: false };
+        let mut merge = Merge {
+            pypy: self,
+            memory: sample.memory,
+            bridges,
+            visit,
+            root: None,
+            is_in_block: true,
+            may_be_incomplete: false,
+        };
         let is_cut = merge.run(sample.thread, sample.frames)?.is_break();
         let may_be_incomplete = merge.may_be_incomplete;
         Ok(Written { length, is_cut, may_be_incomplete })
@@ -177,6 +187,7 @@ impl Merge<'_> {
         else {
             // The code that all failing guards share says nothing of its frame.
             self.may_be_incomplete |= has_entry;
+            self.is_in_block = false;
             return Ok(ControlFlow::Continue(()));
         };
         let (running, mut is_newest, mut has_inlined) =
@@ -193,6 +204,8 @@ impl Merge<'_> {
             }
         })?;
         self.may_be_incomplete |= !has_inlined || lineage.is_in_doubt;
+        // What it has called may be the interpreter, for a function that has no entry.
+        self.may_be_incomplete |= !core::mem::replace(&mut self.is_in_block, true);
         Ok(flow)
     }
 

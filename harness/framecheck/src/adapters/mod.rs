@@ -39,6 +39,7 @@ pub(crate) struct Walked {
     pub sp: Address,
     /// The index of the adapter that owns its code.
     pub adapter: Option<usize>,
+    pub is_outermost: bool,
 }
 
 /// One adapter, kept in step with one process. It has nothing to say until its runtime is loaded.

@@ -35,6 +35,7 @@ impl Adapter for Python {
 
     fn finish(&mut self, memory: &dyn Memory, walked: &[Walked], own: usize, logical: &mut Logical) {
         let Some((pypy, bridges)) = &mut self.0 else { return };
+        let is_whole = walked.last().is_some_and(|frame| frame.is_outermost);
         let is_jitted = walked.iter().any(|frame| frame.adapter == Some(own));
         pypy.find_threads(memory);
         if is_jitted {
@@ -56,7 +57,7 @@ impl Adapter for Python {
                     &mut add,
                 )
                 .map_or(true, |written| written.is_cut || written.may_be_incomplete),
-            None => is_jitted,
+            None => is_jitted || !is_whole,
         };
     }
 

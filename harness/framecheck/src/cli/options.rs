@@ -110,6 +110,11 @@ impl Grading {
         Ok(unwinders)
     }
 
+    /// What `--unwinder` has been given.
+    pub fn choices(&self) -> impl Iterator<Item = String> {
+        self.unwinder.iter().map(Choice::to_string)
+    }
+
     /// What `--unwinder` takes for the one that `outcome` is of.
     pub fn argument(&self, outcome: &Outcome) -> &str {
         let mut chosen = self.chosen.get().into_iter().flatten();

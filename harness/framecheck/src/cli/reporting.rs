@@ -27,6 +27,18 @@ pub struct Reporting {
 impl Reporting {
     /// Reads the expectations. It fails now if a file could not be written after a long run.
     pub fn prepare(&self) -> Result<Option<Expectations>, Error> {
+        let place = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+        let files: Vec<_> = [&self.json, &self.junit, &self.expect].into_iter().flatten().collect();
+        if let Some((_, twice)) = files
+            .iter()
+            .enumerate()
+            .find(|(index, path)| files[..*index].iter().any(|other| place(other) == place(path)))
+        {
+            return Err(Error::Input(format!(
+                "{} is given for two of --json, --junit and --expect",
+                twice.display()
+            )));
+        }
         let updated = self.expect.iter().filter(|_| self.update);
         self.json.iter().chain(&self.junit).chain(updated).try_for_each(|path| Output::check(path))?;
         let read = if self.update { Expectations::read_or_begin } else { Expectations::read };

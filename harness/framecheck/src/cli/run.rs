@@ -51,7 +51,9 @@ impl Run {
             })
             .collect();
         let (not_applicable, jobs) = (report::not_applicable(&jobs), applicable(jobs)?);
-        let jobs = match self.shard {
+        let members = jobs.iter().map(|job| format!("{} {} {}", job.name, job.arch, job.dialect));
+        let shard = self.shard.map(|shard| shard.of_run(members.chain(self.grading.choices())));
+        let jobs = match shard {
             Some(shard) if shard.count > jobs.len() => {
                 return Err(Error::Input(format!(
                     "--shard {shard} asks for more parts than the {} there can be",
@@ -78,7 +80,7 @@ impl Run {
             );
         }
         let outcomes: Vec<Outcome> = runs.into_iter().flat_map(|run| run.outcomes).collect();
-        let outcomes = self.reporting.finish(expectations, Results::new(outcomes, self.shard))?;
+        let outcomes = self.reporting.finish(expectations, Results::new(outcomes, shard))?;
         let argument = |outcome: &Outcome| {
             files.iter().find(|file| file.name == outcome.case).map_or("", |file| &file.argument)
         };

@@ -20,7 +20,8 @@ pub(super) fn agrees(truth: &CallPath, given: &[Called]) -> Option<bool> {
     let entering = truth.entering.as_ref().map_or(Some(None), |cell| cell.get().copied());
     let without_newest = given.split_first().and_then(|(newest, older)| {
         let is_changing = [truth.leaving, entering.flatten()].contains(&Some(*newest));
-        (is_changing || entering.is_none()).then_some((older, is_changing))
+        (is_changing || entering.is_none() || truth.unannounced.contains(newest))
+            .then_some((older, is_changing))
     });
     let readings = || [(&given[..], true)].into_iter().chain(without_newest);
     let whole = || truth.activations.iter().map(|activation| &activation.function);

@@ -30,11 +30,7 @@ fn write_python(f: &mut fmt::Formatter<'_>, python: &PythonStack) -> fmt::Result
     if python.frames.is_empty() && !python.may_be_incomplete {
         return Ok(());
     }
-    writeln!(
-        f,
-        "  Python{}:",
-        if python.may_be_incomplete { " (inlined functions may be missing)" } else { "" }
-    )?;
+    writeln!(f, "  Python{}:", if python.may_be_incomplete { " (functions may be missing)" } else { "" })?;
     python.frames.iter().try_for_each(|call| match call.frame {
         Some(frame) => writeln!(f, "    {}  [jitted, in #{frame}]", source(&call.source)),
         None => writeln!(f, "    {}  [interpreted]", source(&call.source)),

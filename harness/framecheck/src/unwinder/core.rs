@@ -1,6 +1,6 @@
 //! The shared core and its adapters, as an unwinder under test.
 
-use framecheck_core::{Address, Arch, Cache, Context, Memory, Mode, Pc, Runtime, Walk};
+use framecheck_core::{Address, Arch, Cache, Context, Memory, Mode, Pc, Rule, Runtime, Walk};
 use framecheck_hotspot::HotSpot;
 use framecheck_llvm::{Kind, Kinds};
 use framecheck_recording::{self as recording, Frame, RecordKind, Stop};
@@ -84,6 +84,7 @@ impl Core {
             walked.push(Walked {
                 pc: frame.context.pc,
                 sp: frame.sp,
+                is_outermost: matches!(frame.rule(), Ok((Rule::Outermost, ..))),
                 adapter: frame.runtime.map(|it| owners[it]),
             });
             let Some(runtime) = frame.runtime.filter(|_| !self.frames_only) else { continue };

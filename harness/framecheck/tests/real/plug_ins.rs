@@ -15,6 +15,7 @@ pub fn add(trials: &mut Trials) {
         ("a-failure-is-the-verdict-of-its-own-stop", "cc", failures),
         ("a-failure-in-a-real-program-is-too", "cc", failures_in_a_trace),
         ("one-that-never-answers-ends-the-run", "cc", never_answers),
+        ("one-behind-a-wrapper-is-ended-too", "sh", wrapped),
         ("only-what-is-claimed-is-judged", "cc", claims),
         ("one-that-cannot-start-is-named", "cc", cannot_start),
         ("the-python-example-equals-the-built-in-walker", "python3", python_example),
@@ -142,6 +143,13 @@ fn never_answers() {
     let hangs = exec(&[&build.c("plug_in", &[]), "hang"]);
     run([&["run", "--timeout", "0.05", "--unwinder", &hangs][..], &CASE].concat())
         .complains(2, "has failed at every stop");
+}
+
+/// An orphan would keep the pipe for standard error open, and this would wait for ever.
+fn wrapped() {
+    let build = Build::new(Arch::HOST);
+    let wrapper = exec(&["sh", "-c", "\"$0\" hang 12; echo ended $? >&2", &build.c("plug_in", &[])]);
+    run([&["run", "--timeout", "1", "--unwinder", &wrapper][..], &CASE].concat()).complains(1, "ended 0");
 }
 
 fn claims() {

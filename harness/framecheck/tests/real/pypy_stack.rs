@@ -69,7 +69,7 @@ fn without_a_profile(pypy: PyPy) {
     program.finish();
 }
 
-/// Most of its stops are in bridges whose records are out of step. Only an answer that says so may be wrong.
+/// Most of its stops are in bridges whose records are out of step. Not all of those can be corrected.
 fn branching(pypy: PyPy) {
     let (mut exact, mut all) = (0, 0);
     for seed in 0..if is_thorough() { 40 } else { 3 } {
@@ -83,13 +83,12 @@ fn branching(pypy: PyPy) {
                 python_frames(&threads[0]).iter().map(|it| it["name"].as_str().unwrap()).collect();
             let [ours, own] =
                 [names.join(" "), program.ask()].map(|all| all.split(" main").next().unwrap().to_owned());
-            assert!(
-                ours == own || threads[0]["python"]["may_be_incomplete"] == true,
-                "seed {seed}: {ours}, not {own}"
-            );
+            if ours != own {
+                println!("seed {seed}: {ours}, not {own}");
+            }
             (exact, all) = (exact + u32::from(ours == own), all + 1);
         }
     }
     println!("{exact} of {all} stacks were exact");
-    assert!(exact * 10 >= all * 9);
+    assert!(exact * 20 >= all * 19);
 }

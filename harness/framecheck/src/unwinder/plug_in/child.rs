@@ -3,10 +3,12 @@
 use std::io::{self, Read, Write};
 use std::process::{self, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel, sync_channel};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use framecheck_recording::protocol::Reply;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::unwinder::End;
 
@@ -15,6 +17,9 @@ const BATCH: usize = 64 << 10;
 /// A worker that was forked while this process started may hold its pipe open. So its end is
 /// also looked for this often.
 const POLL: Duration = Duration::from_millis(20);
+
+/// It may write out coverage or a summary at the end of its input.
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
 pub(super) struct Child {
     process: process::Child,
@@ -40,7 +45,7 @@ impl Child {
             let mut input = process.as_mut().ok().and_then(|process| process.stdin.take());
             let _ = started.send(process);
             for bytes in to_write {
-                input.take_if(|input| input.write_all(&bytes).is_err());
+                input.take_if(|input| bytes.is_empty() || input.write_all(&bytes).is_err());
             }
         })?;
         let mut process = has_started.recv().map_err(io::Error::other)??;
@@ -65,6 +70,14 @@ impl Child {
     fn send(&mut self) {
         if !self.outbox.is_empty() {
             let _ = self.requests.send(std::mem::take(&mut self.outbox));
+        }
+    }
+
+    /// Ends its input, and gives it a moment to exit.
+    pub fn dismiss(mut self) {
+        let (start, _) = (Instant::now(), self.requests.send(Vec::new()));
+        while matches!(self.process.try_wait(), Ok(None)) && start.elapsed() < TIME_TO_EXIT {
+            thread::sleep(start.elapsed() / 4);
         }
     }
 
@@ -104,8 +117,23 @@ pub(super) fn garbled(how: String) -> End {
     End::Crashed(format!("its reply is garbled: {how}"))
 }
 
+/// A wrapper, such as a shell script, may have started the real plug-in. It stays in our process
+/// group so that an interrupt from the terminal reaches it, and is found by its parent instead.
+fn descendants(pid: u32) -> Vec<u32> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: String =
+        tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
+    let children = lists.split_whitespace().filter_map(|child| child.parse().ok());
+    children.flat_map(|child| descendants(child).into_iter().chain([child])).collect()
+}
+
 impl Drop for Child {
     fn drop(&mut self) {
+        if matches!(self.process.try_wait(), Ok(None)) {
+            for pid in descendants(self.process.id()) {
+                let _ = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL);
+            }
+        }
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

@@ -166,6 +166,12 @@ impl PlugIn {
     }
 }
 
+impl Drop for PlugIn {
+    fn drop(&mut self) {
+        self.child.take().into_iter().for_each(Child::dismiss);
+    }
+}
+
 fn why(end: &End) -> &str {
     if let End::Crashed(why) = end { why } else { "it gave no reply in time; it must flush each one" }
 }
