@@ -26,5 +26,4 @@ def run():
 
 def background():
     while True:
-        sum(i * i for i in range(200))
-        time.sleep(0.005)
+        time.sleep(min(0.05 * i for i in (1, 2)))
