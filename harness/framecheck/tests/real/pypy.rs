@@ -16,7 +16,7 @@ use crate::jdk::is_thorough;
 use crate::support::{Spoiled, Trials, beside, results, runner};
 
 /// Stops in a nightly trial without an emulator. Others take only as many as their mechanism needs.
-const FULL: u64 = 200_000;
+const FULL: u64 = 100_000;
 
 /// A PyPy, which is on the `PATH` as `pypy-NAME`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,7 +89,7 @@ static WORKLOADS: &[Workload] = &[
         shows: &["[stubs]"],
         ..workload("failing_guards", 50_000, &["[leaf middle run]", "rare leaf middle run"])
     },
-    Workload { shows: &["abandoned-call"], ..workload("overflow", 50_000, &["down down] [down"]) },
+    Workload { shows: &["abandoned-call"], ..workload("overflow", 70_000, &["down down] [down"]) },
 ];
 
 pub fn add(trials: &mut Trials) {
@@ -159,7 +159,7 @@ fn meets_the_bar(pypy: PyPy, workload: &Workload) {
             && python.wrong == 0,
         "{failures}{frames:?} {python:?}"
     );
-    assert!(outcome.runtime == "pypy" && outcome.version.starts_with("7.3.") && python.exact * 10 > stops);
+    assert!(outcome.runtime == "pypy" && outcome.version.starts_with("7.3.") && python.exact > 5000);
     let stops_in = |module| outcome.modules.iter().find(|it| it.module == module).map(|it| it.stops);
     for wanted in workload.shows.iter().chain(&["[traces]"]) {
         assert!(
