@@ -137,7 +137,7 @@ fn a_register_that_is_about_to_be_saved_is_not_read_from_its_slot() {
 fn a_stack_pointer_that_was_saved_in_the_frame_is_loaded() {
     // GCC's realignment through a dynamic argument pointer.
     let code = code!(lea r10, [rsp + 8]; and rsp, BYTE -32; push QWORD [r10 - 8]; push rbp; mov rbp, rsp; push r10; nop; mov r10, [rbp - 8]; leave; lea rsp, [r10 - 8]; ret);
-    assert_eq!(rule(&code, at(17)), "cfa=r10 ra=[cfa-8] rbp=? (from entry)");
+    assert_eq!(rule(&code, at(17)), "cfa=r10 ra=[cfa-8] rbp=[rbp] (from entry)");
     assert_eq!(rule(&code, at(19)), "cfa=[rbp-8] ra=[cfa-8] rbp=[rbp] (run ahead)");
 }
 

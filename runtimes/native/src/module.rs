@@ -47,9 +47,9 @@ pub fn arch_of(file: &object::File<'_>) -> Result<Arch, AttachError> {
     }
 }
 
-/// The length of the C library's start-up code on arm, which has no table, and no
-/// symbol in a stripped file (`sysdeps/arm/start.S`, glibc 2.36).
-const ARM_START: u64 = 44;
+/// The length of the C library's start-up code where that has no table, and no symbol in a
+/// stripped file (`sysdeps/arm/start.S`, glibc 2.36; `sysdeps/x86_64/elf/start.S`, glibc 2.12).
+const BARE_START: u64 = 44;
 /// The same for the code at which a new thread starts, which follows the end of the
 /// symbol `clone` (`sysdeps/unix/sysv/linux/arm/clone.S`).
 const ARM_THREAD_START: u64 = 16;
@@ -113,8 +113,8 @@ impl Module {
         let entry = loaded(code_address(&file, file.entry()).0);
         let start = pieces.at(entry).filter(|_| is_program).and_then(|piece| match piece.entry {
             Some(start) => (start.address == entry).then(|| piece.extent.clone()),
-            None => (abi.arch == Arch::Arm)
-                .then(|| entry..piece.extent.end.min(Address(entry.0.saturating_add(ARM_START)))),
+            None => (abi.arch != Arch::Aarch64)
+                .then(|| entry..piece.extent.end.min(Address(entry.0.saturating_add(BARE_START)))),
         });
         let is_libc =
             abi.arch == Arch::Arm && symbols.iter().any(|symbol| symbol.name == "gnu_get_libc_version");
