@@ -80,7 +80,7 @@ pub struct Arrivals {
     pub repeated: bool,
     /// The frame on arrival. Code that returns to what a call would have left is
     /// taken to be called instead, as a local subroutine is. If its caller's stack
-    /// pointer is unknown, only such code is followed.
+    /// pointer is unknown, only such code is followed, and only where no return lies ahead.
     pub frame: Layout,
     /// The frame on arrival if `frame` counts from the stack pointer, and the code
     /// returns with another.

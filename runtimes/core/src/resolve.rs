@@ -75,6 +75,14 @@ fn as_stated(
             None => analysis.effort = effort,
         }
     }
+    if arrivals.as_ref().is_some_and(|it| it.frame.caller_sp == Source::Unknown) {
+        // A return ahead shows more: it also reloads what a callee of another convention has overwritten.
+        let stated = analysis.convention.replace(Convention::Stated(Stated::default()));
+        if let Some(layout) = analysis.run_ahead(pc) {
+            return Some((Rule::Layout(layout), Found::RunAhead));
+        }
+        analysis.convention = stated;
+    }
     let derived = arrivals
         .and_then(|arrivals| Some((analysis.follow_arrivals(pc, &arrivals)?, Found::FromEntry)))
         .or_else(|| Some((analysis.run_ahead(pc)?, Found::RunAhead)))
