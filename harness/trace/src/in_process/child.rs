@@ -16,7 +16,7 @@ use std::{ptr, slice};
 use framecheck_recording::{Arch, Image, Instruction, Memory, Segment};
 use libc::ucontext_t;
 use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
@@ -96,6 +96,19 @@ extern "C" fn on_signal(signal: i32, _: *mut libc::siginfo_t, raw: *mut c_void) 
     }
 }
 
+/// The C library's `mprotect` takes an `int` and passes its whole register on, though the kernel
+/// reads a `long`. An optimiser may leave junk in the upper half.
+///
+/// # Safety
+/// Nothing may rely on the pages' old protection.
+unsafe fn protect(pages: ptr::NonNull<c_void>, length: usize, protection: ProtFlags) -> nix::Result<()> {
+    // SAFETY: the caller vouches for the pages.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_mprotect, pages.as_ptr(), length, protection.bits() as usize)
+    })
+    .map(drop)
+}
+
 fn set_up(image: &Image) -> nix::Result<()> {
     set_pdeathsig(Signal::SIGKILL)?;
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
@@ -116,12 +129,12 @@ fn set_up(image: &Image) -> nix::Result<()> {
             .filter(|_| is_reserved)
             .ok_or(Errno::EFAULT)?;
         // SAFETY: the pages are reserved, so nothing else uses them.
-        unsafe { mprotect(pages, (range.end.next_multiple_of(PAGE) - start) as usize, protection) }?;
+        unsafe { protect(pages, (range.end.next_multiple_of(PAGE) - start) as usize, protection) }?;
     }
     // On the image's stack, a signal frame would overwrite the poison.
     let guard = map(0, 2 * PAGE, data)?;
     // SAFETY: the pages are ours, and nothing uses them.
-    unsafe { mprotect(guard, PAGE as usize, ProtFlags::PROT_NONE) }?;
+    unsafe { protect(guard, PAGE as usize, ProtFlags::PROT_NONE) }?;
     let stack = libc::stack_t {
         ss_sp: guard.as_ptr().wrapping_byte_add(PAGE as usize),
         ss_flags: 0,
