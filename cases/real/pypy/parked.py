@@ -48,7 +48,7 @@ def interpreted():
 def own_stack(thread):
     frame, names = sys._current_frames()[thread.ident], []
     while frame:
-        if frame.f_code.co_filename == __file__:
+        if frame.f_code.co_filename == own_stack.__code__.co_filename:
             names.append(f"{frame.f_code.co_name}:{frame.f_code.co_firstlineno}")
         frame = frame.f_back
     return " ".join(names)

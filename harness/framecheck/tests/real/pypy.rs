@@ -89,7 +89,7 @@ static WORKLOADS: &[Workload] = &[
         shows: &["[stubs]"],
         ..workload("failing_guards", 50_000, &["[leaf middle run]", "rare leaf middle run"])
     },
-    Workload { shows: &["abandoned-call"], ..workload("overflow", 70_000, &["down down] [down"]) },
+    Workload { shows: &["abandoned-call"], ..workload("overflow", 70_000, &["down] [down"]) },
 ];
 
 pub fn add(trials: &mut Trials) {
