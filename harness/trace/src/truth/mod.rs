@@ -272,7 +272,9 @@ impl Truth {
         } else if went_on {
             let from = self.switched_down_from.or((decoded.kind == Kind::LoadsSp).then_some(before.sp));
             self.switched_down_from = from.filter(|from| from.saturating_sub(now.frame.sp) > SMALLEST_SWITCH);
-            self.follow_moved_return_address(stop, now);
+            if jvm.is_none_or(|jvm| jvm.is_in_native_code()) {
+                self.follow_moved_return_address(stop, now);
+            }
         } else {
             let is_taken = self.dart.is_landing(now.frame)
                 || jvm.zip(from).is_some_and(|(jvm, from)| jvm.transfer(self, stop, &from, decoded.kind));
@@ -290,7 +292,9 @@ impl Truth {
         let (word, fp) = (self.pushed_by_call(), now.registers.general[self.arch.fp()]);
         let Some((caller, older)) = self.stack.split() else { return };
         let end = older.callers().next().map_or(u64::MAX, |frame| frame.sp);
-        if word == 0 || now.frame.sp <= caller.sp || !(now.frame.sp..end).contains(&fp) {
+        // A record that was there before the call is an older frame's, though it may hold the same address.
+        let is_own = self.recent.front().is_some_and(|first| first.registers.general[self.arch.fp()] != fp);
+        if word == 0 || !is_own || now.frame.sp <= caller.sp || !(now.frame.sp..end).contains(&fp) {
             return;
         }
         let mut slots = (1..=LARGEST_RECORD).map(|index| fp.wrapping_add(index * word));

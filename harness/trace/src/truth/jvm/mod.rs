@@ -53,6 +53,10 @@ impl Jvm {
         from
     }
 
+    pub fn is_in_native_code(&self) -> bool {
+        self.piece.kind == Code::Native
+    }
+
     /// Takes a call that is about to be added to the stack.
     pub fn call(&mut self, truth: &mut Truth, stop: &Stop<'_>) {
         (self.landed, self.has_thawed) = (None, false);
