@@ -307,10 +307,16 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
                 name,
                 "this version runs every case under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
             );
-        } else if is_emulated && !is_thorough && (dialect.runtime, &*file.name) == ("pypy", "recursion/deep")
+        } else if is_emulated
+            && !is_thorough
+            && dialect.runtime == "pypy"
+            && !["traces/", "code/", "inlining/"].iter().any(|own| file.name.starts_with(own))
         {
-            // Its long prologues make this slower than all its other cases together.
-            trials.skip(name, "this runs under an emulator only if FRAMECHECK_ALL_VERSIONS is set");
+            // Its long prologues make it the slowest dialect.
+            trials.skip(
+                name,
+                "PyPy's other cases run under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
+            );
         } else {
             trials.add_for(arch, name, &[], move || conform(&file, arch, dialect));
         }

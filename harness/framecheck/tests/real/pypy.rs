@@ -38,9 +38,13 @@ impl PyPy {
         beside(&self.command(), "pypy3").canonicalize().unwrap()
     }
 
+    fn title(self, name: &str) -> String {
+        format!("{}::{}::{name}", self.arch, self.command())
+    }
+
     /// Adds a trial that needs this PyPy.
     pub fn add(self, trials: &mut Trials, name: &str, test: impl FnOnce(Self) + Send + 'static) {
-        let name = format!("{}::{}::{name}", self.arch, self.command());
+        let name = self.title(name);
         if runner().is_some() {
             trials.skip(name, HOST_BUILD);
         } else if self != Self::DEBIAN && Arch::HOST != Arch::X86_64 {
@@ -92,10 +96,20 @@ static WORKLOADS: &[Workload] = &[
     Workload { shows: &["abandoned-call"], ..workload("overflow", 70_000, &["down] [down"]) },
 ];
 
+/// The workloads that are left to the nightly jobs, for time.
+const NIGHTLY: [&str; 6] = ["generators", "exceptions", "threads", "library", "slow_paths", "overflow"];
+
 pub fn add(trials: &mut Trials) {
     for pypy in [PyPy::DEBIAN, PyPy::CONDA, PyPy::EMULATED] {
         for workload in WORKLOADS {
-            pypy.add(trials, workload.name, move |pypy| meets_the_bar(pypy, workload));
+            if is_thorough() || !NIGHTLY.contains(&workload.name) {
+                pypy.add(trials, workload.name, move |pypy| meets_the_bar(pypy, workload));
+            } else {
+                trials.skip(
+                    pypy.title(workload.name),
+                    "this PyPy workload runs only if FRAMECHECK_ALL_VERSIONS is set",
+                );
+            }
         }
     }
     PyPy::DEBIAN.add(trials, "an-unmodified-script", unmodified);
