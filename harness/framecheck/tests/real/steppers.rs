@@ -4,24 +4,31 @@ use std::ops::ControlFlow;
 
 use framecheck::built_in_cases;
 use framecheck_recording::{Arch, Image};
-use framecheck_synth::DIALECTS;
+use framecheck_synth::{DIALECTS, Dialect};
 use framecheck_trace::{Seen, Stepper, step_image};
 
 use crate::support::{Trials, runner};
 
 pub fn add(trials: &mut Trials) {
+    // A runtime's older versions add no kind of instruction to its newest.
+    for dialect in DIALECTS.chunk_by(|a, b| a.runtime == b.runtime).filter_map(<[_]>::last) {
+        add_dialect(trials, dialect);
+    }
+}
+
+fn add_dialect(trials: &mut Trials, dialect: &'static Dialect) {
     let host = Arch::HOST;
-    let name = format!("{host}::steppers::in-process-and-ptrace-agree");
+    let name = format!("{host}::steppers::in-process-and-ptrace-agree::{dialect}");
     if runner().is_some() || host == Arch::Arm {
         trials.skip(name, "neither QEMU nor arm Linux can single-step by ptrace");
     } else {
-        trials.add(name, &[], || agree(Stepper::Ptrace));
+        trials.add(name, &[], || agree(dialect, Stepper::Ptrace));
     }
-    let name = format!("{host}::steppers::in-process-and-gdbstub-agree");
+    let name = format!("{host}::steppers::in-process-and-gdbstub-agree::{dialect}");
     if host == Arch::X86_64 {
         trials.skip(name, "this needs a build for an ARM target; ci/qemu makes one");
     } else {
-        trials.add(name, &[&format!("qemu-{host}")], || agree(Stepper::GdbStub));
+        trials.add(name, &[&format!("qemu-{host}")], || agree(dialect, Stepper::GdbStub));
     }
 }
 
@@ -57,12 +64,8 @@ fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
     stops
 }
 
-fn agree(other: Stepper) {
-    // A runtime's older versions add no kind of instruction to its newest.
-    let newest = || DIALECTS.chunk_by(|a, b| a.runtime == b.runtime).filter_map(<[_]>::last);
-    for (file, dialect) in
-        built_in_cases().iter().flat_map(|file| newest().map(move |dialect| (file, dialect)))
-    {
+fn agree(dialect: &Dialect, other: Stepper) {
+    for file in built_in_cases() {
         let case = file.parse().unwrap();
         if dialect.obstacle(&case).is_some() {
             continue;
