@@ -297,7 +297,7 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
     // A cross build emulates the whole harness, which makes each trial several times as slow.
     let is_slow = support::runner().is_some() && dialect.runtime != "llvm";
     let is_optional = is_slow || (is_emulated && !is_newest);
-    let is_thorough = std::env::var_os("FRAMECHECK_ALL_VERSIONS").is_some();
+    let is_thorough = support::is_thorough();
     let skips = is_optional && !is_thorough;
     for file in cases.iter().filter(|file| dialect.obstacle(&file.parse().unwrap()).is_none()).cloned() {
         let name = format!("{arch}::{dialect}::{}", file.name);

@@ -14,9 +14,8 @@ use serde_json::Value;
 
 use crate::build::Build;
 use crate::dart_sdk::Sdk;
-use crate::jdk::is_thorough;
 use crate::stack::Running;
-use crate::support::{Trials, results, run};
+use crate::support::{Trials, is_thorough, results, run};
 
 /// Each program, with the code and events that must be among what was stepped.
 const WORKLOADS: [(&str, &[&str]); 8] = [

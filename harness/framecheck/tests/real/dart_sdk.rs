@@ -5,8 +5,7 @@ use std::process::Command;
 use framecheck_recording::Arch;
 
 use crate::build::{Build, HOST_BUILD, source};
-use crate::jdk::is_thorough;
-use crate::support::{Ran, Trials, beside, runner};
+use crate::support::{Ran, Trials, beside, is_thorough, runner};
 
 /// An SDK, whose `dart` is on the `PATH` as `dart-VERSION`.
 #[derive(Clone, Copy, PartialEq, Eq)]

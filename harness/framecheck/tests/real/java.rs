@@ -6,8 +6,8 @@ use framecheck_recording::Arch;
 use serde_json::Value;
 
 use crate::build::Build;
-use crate::jdk::{Jdk, classes, is_thorough, library};
-use crate::support::{Ran, Trials, framecheck, results};
+use crate::jdk::{Jdk, classes, library};
+use crate::support::{Ran, Trials, framecheck, is_thorough, results};
 
 /// Stops in a nightly trial of JDK 17. Others take only as many as their mechanism needs.
 const FULL: u64 = 200_000;

@@ -1,13 +1,13 @@
 //! The JDKs that `ci/setup` installs, and the programs in `cases/real/java`.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs};
 
 use framecheck_recording::Arch;
 
 use crate::build::{Build, HOST_BUILD, cc, source};
-use crate::support::{Ran, Trials, beside, runner};
+use crate::support::{Ran, Trials, beside, is_thorough, runner};
 
 /// Compiles the workloads for every JDK, and is the one with the C headers for ARM.
 const COMPILER: Jdk = Jdk { version: 17, arch: Arch::HOST };
@@ -17,11 +17,6 @@ const COMPILER: Jdk = Jdk { version: 17, arch: Arch::HOST };
 pub struct Jdk {
     pub version: u32,
     pub arch: Arch,
-}
-
-/// Whether to run what is left to the nightly jobs.
-pub fn is_thorough() -> bool {
-    env::var_os("FRAMECHECK_ALL_VERSIONS").is_some()
 }
 
 impl Jdk {

@@ -12,8 +12,7 @@ use framecheck_recording::{Arch, Stop};
 use framecheck_trace::{Launch, Start};
 
 use crate::build::{Build, HOST_BUILD, source};
-use crate::jdk::is_thorough;
-use crate::support::{Spoiled, Trials, beside, results, runner};
+use crate::support::{Spoiled, Trials, beside, is_thorough, results, runner};
 
 /// Stops in a nightly trial without an emulator. Others take only as many as their mechanism needs.
 const FULL: u64 = 100_000;

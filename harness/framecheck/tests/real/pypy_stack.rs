@@ -7,10 +7,9 @@ use framecheck_recording::Arch;
 use serde_json::Value;
 
 use crate::build::{Build, source};
-use crate::jdk::is_thorough;
 use crate::pypy::PyPy;
 use crate::stack::Running;
-use crate::support::{Trials, run};
+use crate::support::{Trials, is_thorough, run};
 
 pub fn add(trials: &mut Trials) {
     for pypy in [PyPy::DEBIAN, PyPy::CONDA] {

@@ -12,8 +12,8 @@ use framecheck_trace::Attached;
 use serde_json::Value;
 
 use crate::build::{Build, HOST_BUILD, cc};
-use crate::jdk::{Jdk, classes, is_thorough};
-use crate::support::{Ran, Trials, framecheck, run, runner};
+use crate::jdk::{Jdk, classes};
+use crate::support::{Ran, Trials, framecheck, is_thorough, run, runner};
 
 pub fn add(trials: &mut Trials) {
     let native = [

@@ -67,6 +67,11 @@ impl Ran {
     }
 }
 
+/// Whether to run what is left to the nightly jobs.
+pub fn is_thorough() -> bool {
+    env::var_os("FRAMECHECK_ALL_VERSIONS").is_some()
+}
+
 /// The emulator that cargo runs this program in, if it is a cross build.
 pub fn runner() -> Option<String> {
     let prefix = format!("CARGO_TARGET_{}", env::consts::ARCH.to_uppercase());
