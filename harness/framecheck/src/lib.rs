@@ -19,6 +19,7 @@ mod results;
 mod stacks;
 mod suite;
 mod synthetic;
+mod tables;
 mod trials;
 pub mod unwinder;
 

@@ -30,7 +30,7 @@ pub fn run_program(
         if judge.process().is_none() && seen.path.is_none() {
             judge.unwinders.iter_mut().for_each(|unwinder| unwinder.frames_only());
         }
-        failure = judge.hear(&seen, Logical::default()).err();
+        failure = judge.hear(&seen, Logical::default(), None).err();
         if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
     failure.map_or(Ok(()), Err)?;

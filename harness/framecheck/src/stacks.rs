@@ -132,7 +132,7 @@ pub fn stacks_of(pid: i32, profile: Option<&Path>) -> Result<ProcessStacks, Erro
         ));
         let truncated = match end {
             End::Outermost | End::TimedOut => None,
-            End::Stopped(why) | End::Crashed(why) => Some(why),
+            End::Stopped(why) | End::Unclaimed(why) | End::Crashed(why) => Some(why),
         };
         ThreadStack { id: thread.id, name: printable(&thread.name), frames, truncated, python }
     });

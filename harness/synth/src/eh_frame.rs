@@ -1,5 +1,7 @@
 //! Writes `.eh_frame` through gimli.
 
+use std::ops::Range;
+
 use framecheck_recording::Arch;
 use gimli::write::{
     Address, CallFrameInstruction, CommonInformationEntry, EhFrame, EndianVec, FrameDescriptionEntry,
@@ -24,9 +26,26 @@ pub(crate) fn write<'a>(
     functions: impl Iterator<Item = &'a Description>,
     address: u64,
 ) -> gimli::write::Result<Vec<u8>> {
+    let resolve = |function: &Description| {
+        let rows = function.rows.iter().map(|(label, row)| (code.address(*label), row.clone()));
+        (code.address(function.start)..code.address(function.end), rows.collect())
+    };
+    encode(arch, functions.map(resolve), address)
+}
+
+pub(crate) fn return_address_column(arch: Arch) -> Register {
+    arch.link().map_or(X86_64::RA, |link| Register(link as u16))
+}
+
+/// As [`write`], with addresses in the place of labels.
+pub(crate) fn encode(
+    arch: Arch,
+    functions: impl Iterator<Item = (Range<u64>, Vec<(u64, CallFrameInstruction)>)>,
+    address: u64,
+) -> gimli::write::Result<Vec<u8>> {
     let word = arch.word() as u8;
     let encoding = Encoding { address_size: word, format: Format::Dwarf32, version: 1 };
-    let return_address = arch.link().map_or(X86_64::RA, |link| Register(link as u16));
+    let return_address = return_address_column(arch);
     let mut cie = CommonInformationEntry::new(encoding, 1, -4, return_address);
     cie.fde_address_encoding = DW_EH_PE_pcrel | DW_EH_PE_sdata4;
     let pushed = if arch.link().is_none() { i32::from(word) } else { 0 };
@@ -37,15 +56,12 @@ pub(crate) fn write<'a>(
 
     let mut table = FrameTable::default();
     let cie = table.add_cie(cie);
-    for function in functions {
-        let start = code.address(function.start);
+    for (Range { start, end }, rows) in functions {
         // gimli takes the section to be at address 0.
         let relative = Address::Constant(start.wrapping_sub(address) & u64::MAX >> (64 - 8 * word));
-        let mut fde = FrameDescriptionEntry::new(relative, (code.address(function.end) - start) as u32);
-        for (label, row) in
-            function.rows.iter().filter(|(label, _)| code.address(*label) < code.address(function.end))
-        {
-            fde.add_instruction((code.address(*label) - start) as u32, row.clone());
+        let mut fde = FrameDescriptionEntry::new(relative, (end - start) as u32);
+        for (at, row) in rows.into_iter().filter(|(at, _)| *at < end) {
+            fde.add_instruction((at - start) as u32, row);
         }
         table.add_fde(cie, fde);
     }

@@ -28,6 +28,7 @@ pub(crate) const DATA_ADDRESS: u64 = Image::ADDRESSES.start.midpoint(STACK_END);
 pub(crate) const CODE_ADDRESS: u64 = Image::ADDRESSES.start.midpoint(DATA_ADDRESS);
 pub(crate) const HEAP_ADDRESS: u64 = CODE_ADDRESS.midpoint(DATA_ADDRESS);
 pub(crate) const EXIDX: &str = ".ARM.exidx";
+pub(crate) const EH_FRAME_HDR: &str = ".eh_frame_hdr";
 const STACK_END: u64 = Image::ADDRESSES.end;
 /// The most stack that leaves room for the data.
 pub(crate) const LARGEST_STACK: u64 = (STACK_END - DATA_ADDRESS) / 4 * 3;
@@ -117,7 +118,8 @@ impl Linker {
         }
         let stack = stack_for(survey);
         let executable: Arc<[u8]> = self.file(Some(&stack))?.into();
-        let file = if self.heap.is_empty() { executable.clone() } else { self.file(None)?.into() };
+        let (code, heap) = (std::mem::take(&mut self.code), std::mem::take(&mut self.heap));
+        let file = if heap.is_empty() { executable.clone() } else { self.file(None)?.into() };
         let module = Module { name: "image".into(), file, bias: 0 };
         let instructions: Vec<_> = instructions(notes).collect();
         let start_up = &self.symbols[0].range;
@@ -134,8 +136,8 @@ impl Linker {
                 regions: None,
             }),
             executable,
-            heap: Segment { address: HEAP_ADDRESS, bytes: self.heap },
-            code: Segment { address: CODE_ADDRESS, bytes: self.code },
+            heap: Segment { address: HEAP_ADDRESS, bytes: heap },
+            code: Segment { address: CODE_ADDRESS, bytes: code },
             rewrites: Vec::new(),
             text: Segment { address: TEXT_ADDRESS, bytes: self.text },
             data: Segment { address: DATA_ADDRESS, bytes: self.data },
@@ -164,8 +166,8 @@ impl Linker {
         registers
     }
 
-    /// With a stack, the file loads the whole image. Without, it has only what a library would.
-    fn file(&self, stack: Option<&Range<u64>>) -> Result<Vec<u8>, object::build::Error> {
+    /// A file that loads all the parts, and `stack` if there is one.
+    pub fn file(&self, stack: Option<&Range<u64>>) -> Result<Vec<u8>, object::build::Error> {
         let mut builder = Builder::new(Endianness::Little, self.arch.word() == 8);
         builder.header.e_type = elf::ET_EXEC;
         builder.header.e_machine = match self.arch {
@@ -186,7 +188,7 @@ impl Linker {
         }));
         let text_end = self.add_exports(&mut builder, &mut text);
         let mut loads = self.add_writable(&mut builder, text_end - FILE_ADDRESS, stack);
-        let data = loads[&DATA_ADDRESS].1[0];
+        let (data, code) = (loads[&DATA_ADDRESS].1[0], loads.get(&CODE_ADDRESS).map(|load| load.1[0]));
         loads.insert(TEXT_ADDRESS, (elf::PF_X, text.clone()));
         builder.set_section_sizes();
         let mut segments = Vec::from_iter(
@@ -196,6 +198,9 @@ impl Linker {
             (index.sh_type, index.sh_link_section) = (elf::SHT_ARM_EXIDX, Some(text[0]));
             segments.push((elf::PT_ARM_EXIDX, elf::PF_R, 4, vec![index.id()]));
         }
+        if let Some(index) = builder.sections.iter().find(|section| section.name == EH_FRAME_HDR.into()) {
+            segments.push((elf::PT_GNU_EH_FRAME, elf::PF_R, 4, vec![index.id()]));
+        }
         for (kind, flags, alignment, sections) in segments {
             let segment = builder.segments.add();
             (segment.p_type, segment.p_flags, segment.p_align) = (kind, elf::PF_R | flags, alignment);
@@ -204,7 +209,7 @@ impl Linker {
         }
 
         self.add_unloaded(&mut builder);
-        self.add_symbols(&mut builder, &text, data);
+        self.add_symbols(&mut builder, &text, code, data);
         let mut file = Vec::new();
         builder.write(&mut file)?;
         Ok(file)
@@ -247,11 +252,12 @@ impl Linker {
             (".code", CODE_ADDRESS, &self.code, elf::PF_W | elf::PF_X),
             (".heap", HEAP_ADDRESS, &self.heap, elf::PF_W),
         ];
-        let mapped = mapped.into_iter().filter(|(_, _, bytes, _)| stack.is_some() && !bytes.is_empty());
+        let mapped = mapped.into_iter().filter(|(_, _, bytes, _)| !bytes.is_empty());
         for (name, address, bytes, flags) in mapped.chain([(".data", DATA_ADDRESS, &self.data, elf::PF_W)]) {
             offset = offset.next_multiple_of(PAGE);
+            let kind = if address == CODE_ADDRESS { writable | elf::SHF_EXECINSTR } else { writable };
             let section =
-                add_loaded(builder, name, writable, address, offset, SectionData::Data(bytes[..].into()));
+                add_loaded(builder, name, kind, address, offset, SectionData::Data(bytes[..].into()));
             loads.insert(address, (flags, vec![section]));
             offset += bytes.len() as u64;
         }
@@ -271,12 +277,21 @@ impl Linker {
         }
     }
 
-    fn add_symbols<'a>(&'a self, builder: &mut Builder<'a>, text: &[SectionId], data: SectionId) {
+    fn add_symbols<'a>(
+        &'a self,
+        builder: &mut Builder<'a>,
+        text: &[SectionId],
+        code: Option<SectionId>,
+        data: SectionId,
+    ) {
         let section_at = |address: u64| {
             let holds = |(_, range): &(_, Range<usize>)| range.contains(&((address - TEXT_ADDRESS) as usize));
             self.sections.iter().position(holds).map_or(data, |index| text[index])
         };
-        let functions = self.symbols.iter().map(|it| (&it.name, &it.range, it.thumb, text[0], elf::STT_FUNC));
+        let functions = self.symbols.iter().map(|it| {
+            let section = code.filter(|_| it.range.start >= CODE_ADDRESS).unwrap_or(text[0]);
+            (&it.name, &it.range, it.thumb, section, elf::STT_FUNC)
+        });
         let variables = self
             .variables
             .iter()

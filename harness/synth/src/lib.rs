@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod case;
+mod companion;
 mod dart;
 mod dialect;
 mod eh_frame;
@@ -22,5 +23,6 @@ mod pypy;
 mod witness;
 
 pub use case::{Case, CaseError, Interpreter, LogicalFrame, Name};
+pub use companion::{Cfa, Described, Place, Row, companion};
 pub use dialect::{Built, DIALECTS, Dialect};
 pub use witness::{Bytecode, Change, Expected, Note, Placement, Position, Role, Safepoint, Witness};

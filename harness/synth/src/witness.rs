@@ -73,8 +73,9 @@ pub struct Note {
     pub puts: Option<(u32, usize)>,
     /// How many of its logical frames, from the most deeply inlined on, the metadata lacks here.
     pub uncarried: u16,
+    /// It is in arm's Thumb instruction set.
+    pub thumb: bool,
     pub(crate) scope: Option<usize>,
-    pub(crate) thumb: bool,
 }
 
 /// A function or an `inline` block.
@@ -125,7 +126,7 @@ pub struct Safepoint {
 
 /// Where some code runs. Several pieces of code may take turns at one address, so the witness
 /// knows each by a home that is only its own.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     /// The addresses of its notes.
     pub home: Range<u64>,

@@ -48,6 +48,7 @@ pub(super) fn compare(top: Frame, callers: &Stack, answer: &Answer, has_sp: bool
         End::Outermost => true,
         End::Stopped(_) => false,
         End::Crashed(_) => return Finding::Settled(Verdict::Crash),
+        End::Unclaimed(_) => return Finding::Settled(Verdict::Unclaimed),
         End::TimedOut => return Finding::Settled(Verdict::Timeout),
     };
     let counted = |frame: &Frame| Frame { sp: if has_sp { frame.sp } else { 0 }, ..*frame };

@@ -57,7 +57,7 @@ impl Describer<'_> {
         let end = match &answer.end {
             End::TimedOut => "(no answer in time)".to_owned(),
             End::Outermost => "(outermost)".to_owned(),
-            End::Stopped(why) => format!("(stopped: {})", printable(why)),
+            End::Stopped(why) | End::Unclaimed(why) => format!("(stopped: {})", printable(why)),
             End::Crashed(why) => format!("(crashed: {})", printable(why)),
         };
         let known_end = if moment.callers.base == framecheck_trace::Base::Outermost {

@@ -24,7 +24,8 @@ pub use self::outcome::{Aspect, Failure, FrameCounts, LogicalCounts, Outcome, Ve
 use self::panel::{Moment, Panel};
 use crate::Error;
 use crate::names::Names;
-use crate::unwinder::{Answer, End, Logical, Unwinder};
+use crate::tables::Published;
+use crate::unwinder::{Answer, Claims, End, Logical, Unwinder};
 
 /// From a function's start to its first mark, a published call path takes fewer stops than this.
 const LONGEST_ENTRY: usize = 20_000;
@@ -47,6 +48,8 @@ pub(crate) struct Judge<'a> {
     /// The disassembly of each instruction that has run, by its [home](Names::home).
     pub disassembly: BTreeMap<u64, String>,
     attached: Option<(Arc<Process>, Decoder)>,
+    /// The process that each unwinder has attached to.
+    shown: Vec<Option<Arc<Process>>>,
     panels: Vec<Panel>,
     /// Stops that may yet turn out to be in a handover.
     waiting: VecDeque<(Moment, Vec<Reply>)>,
@@ -65,6 +68,7 @@ impl<'a> Judge<'a> {
     pub fn new(unwinders: &'a mut [Box<dyn Unwinder>], patience: usize) -> Self {
         let panels = unwinders.iter().map(|unwinder| Panel::new(unwinder.claims())).collect();
         Self {
+            shown: vec![None; unwinders.len()],
             unwinders,
             names: Names::default(),
             disassembly: BTreeMap::new(),
@@ -86,8 +90,13 @@ impl<'a> Judge<'a> {
     }
 
     /// Asks each unwinder about a stop, and returns the first one's answer. `logical` is
-    /// what they should say beyond machine frames.
-    pub fn hear(&mut self, seen: &Seen<'_>, logical: Logical) -> Result<Option<&Answer>, Error> {
+    /// what they should say beyond machine frames. `published` is for those that want tables.
+    pub fn hear(
+        &mut self,
+        seen: &Seen<'_>,
+        logical: Logical,
+        published: Option<&Published>,
+    ) -> Result<Option<&Answer>, Error> {
         self.prepare(&seen.stop)?;
         if let Some(Handover { stops, after, damaged }) = &seen.handover {
             for (moment, _) in self.waiting.iter_mut().rev().take(*stops) {
@@ -116,11 +125,18 @@ impl<'a> Judge<'a> {
         let is_call_site =
             std::mem::replace(&mut self.caller, seen.stack.callers().next()) == Some(moment.top);
         let mut replies = Vec::new();
-        for (unwinder, Panel { claims, .. }) in self.unwinders.iter_mut().zip(&self.panels) {
-            let is_claimed =
-                claims.arches.contains(&seen.stop.process.arch) && (claims.every_instruction || is_call_site);
-            replies.push(if is_claimed {
-                ask(unwinder.as_mut(), &seen.stop, self.is_eager)?
+        let seats = self.unwinders.iter_mut().zip(&self.panels).zip(&mut self.shown);
+        for ((unwinder, Panel { claims, .. }), shown) in seats {
+            let published = published.filter(|_| claims.tables);
+            let stop = Stop { process: published.map_or(seen.stop.process, |it| &it.process), ..seen.stop };
+            let has_arch = claims.arches.contains(&stop.process.arch);
+            if has_arch
+                && shown.replace(stop.process.clone()).is_none_or(|it| !Arc::ptr_eq(&it, stop.process))
+            {
+                unwinder.attach(&stop)?;
+            }
+            replies.push(if has_arch && is_claimed(claims, is_call_site, published) {
+                ask(unwinder.as_mut(), &stop, self.is_eager)?
             } else {
                 Reply::Unclaimed
             });
@@ -137,7 +153,6 @@ impl<'a> Judge<'a> {
         let decoder = match &self.attached {
             Some((process, decoder)) if Arc::ptr_eq(process, stop.process) => decoder,
             _ => {
-                self.unwinders.iter_mut().try_for_each(|unwinder| unwinder.attach(stop))?;
                 self.names.learn(stop);
                 &self.attached.insert((stop.process.clone(), Decoder::new(stop.process.arch)?)).1
             }
@@ -219,6 +234,7 @@ impl<'a> Judge<'a> {
             runtime: subject.runtime.into(),
             version: subject.version.into(),
             unwinder: unwinder.name().into(),
+            about: unwinder.about(),
             stops: self.stops,
             frames,
             inlined: panel.inlined,
@@ -289,6 +305,11 @@ impl Reply {
     fn answer(&self) -> Option<&Answer> {
         if let Self::Given(answer) = self { Some(answer) } else { None }
     }
+}
+
+fn is_claimed(claims: &Claims, is_call_site: bool, published: Option<&Published>) -> bool {
+    (claims.every_instruction || is_call_site)
+        && published.is_none_or(|it| it.registers.is_some_and(|read| read & !claims.registers == 0))
 }
 
 /// A panic is the unwinder's crash, and the run goes on.

@@ -7,6 +7,7 @@ use framecheck_recording::Arch;
 use serde::{Deserialize, Serialize};
 
 use crate::printable;
+use crate::unwinder::About;
 
 /// A verdict on the machine frames of one stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -214,6 +215,9 @@ pub struct Outcome {
     pub version: String,
     /// The unwinder's name.
     pub unwinder: String,
+    /// Its version and what it was given, if it is somebody else's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub about: Option<About>,
     /// How many stops there were. Each group of counts adds up to this.
     pub stops: u64,
     /// Verdicts on machine frames.

@@ -88,6 +88,9 @@ impl Panel {
     }
 
     pub fn judge(&mut self, moment: &Rc<Moment>, mut answer: Answer) {
+        if matches!(answer.end, End::Unclaimed(_)) {
+            return self.pass_over(moment);
+        }
         // Where a runtime has a stack pointer of its own, the newest frame may give either.
         if let Some(newest) = answer.frames.first_mut().filter(|frame| Some(frame.sp) == moment.own_sp) {
             newest.sp = moment.top.sp;

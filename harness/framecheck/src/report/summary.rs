@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 
 use super::{by_cell, counted, widest};
+use crate::unwinder::About;
 use crate::{Outcome, printable};
 
 /// Adds up named counts and lists them. Only `exact` is listed when it is zero.
@@ -26,6 +27,9 @@ fn write_cell(f: &mut fmt::Formatter<'_>, name: &str, outcomes: &[&Outcome]) -> 
         1 if outcomes[0].passed() && passed == 0 => writeln!(f, "{name}: not judged, {stops}")?,
         1 => writeln!(f, "{name}: {}, {stops}", if passed == 1 { "passed" } else { "failed" })?,
         cases => writeln!(f, "{name}: {passed} of {cases} cases passed, {stops}")?,
+    }
+    if let Some(About { version, given }) = &outcomes[0].about {
+        writeln!(f, "  version  {}\n  given    {}", printable(version), printable(given))?;
     }
     let frames = totals(outcomes.iter().map(|it| it.frames.named()));
     writeln!(

@@ -6,11 +6,12 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use framecheck_recording::Arch;
-use framecheck_synth::{Case, Dialect, Note};
+use framecheck_synth::{Built, Case, Dialect, Note, Placement};
 use framecheck_trace::{Handover, Seen, Stepper, step_image};
 
 use self::details::{Details, Namer};
-use crate::judge::{Judge, Oracle, Subject};
+use crate::judge::{Judge, Observed, Oracle, Subject};
+use crate::tables::rehearse;
 use crate::unwinder::Unwinder;
 use crate::{Error, Outcome, Verdict};
 
@@ -82,35 +83,31 @@ pub fn run_case(
 ) -> Result<CaseRun, Error> {
     let built = job.dialect.build(job.case, job.arch)?;
     let functions = |id| built.witness.function(id).map(|name| job.case.name(name).to_owned());
-    let (mut judge, mut oracle) =
-        (Judge::new(unwinders, Handover::HINDSIGHT), Oracle::new(job.case, &built.witness));
+    let wants_tables =
+        unwinders.iter().map(|it| it.claims()).any(|it| it.tables && it.arches.contains(&job.arch));
+    let mut tables = wants_tables.then(|| rehearse(&job, &built)).transpose()?;
+    let mut judge = Judge::new(unwinders, Handover::HINDSIGHT);
     judge.is_eager = job.detailed;
     judge.names.learn_from(&built.witness);
-    let (mut ran, mut details, mut failure) =
-        (vec![false; built.witness.notes.len()], Details::default(), None);
-    let mut observe = |mut seen: Seen<'_>| {
-        let mut observed = oracle.observe(&seen)?;
-        seen.path = observed.path.take();
-        judge.names.placed.clone_from(&oracle.placed);
-        let answer = judge.hear(&seen, observed.logical.clone())?.filter(|_| job.detailed).cloned();
+    let (mut ran, mut details) = (vec![false; built.witness.notes.len()], Details::default());
+    step(&job, &built, &mut |seen, observed, placed| {
+        judge.names.placed.clear();
+        judge.names.placed.extend_from_slice(placed);
+        let published = tables.as_mut().map(|tables| tables.publish(&seen));
+        let answer = judge.hear(&seen, observed.logical.clone(), published.as_ref())?;
         ran[observed.index] = true;
-        if let Some(answer) = answer {
+        if let Some(answer) = answer.filter(|_| job.detailed).cloned() {
             if details.rules.is_empty() {
                 // The listing also names code that has yet to run, or never does.
                 built.witness.notes.iter().for_each(|note| judge.names.note(&seen.stop, note.address));
             }
             let namer = Namer { built: &built, names: &judge.names, functions: &functions };
             details.rules.entry(observed.index).or_insert_with(|| judge.unwinders[0].explain(&seen.stop));
-            details.note_stack(&namer, &observed, &answer);
+            details.note_stack(&namer, observed, &answer);
         }
         on_stop();
-        Ok::<_, Error>(())
-    };
-    step_image(&built.image, Stepper::best_for(job.arch)?, &mut |seen| {
-        failure = observe(seen).err();
-        if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        Ok(())
     })?;
-    failure.map_or_else(|| oracle.finish(), Err)?;
 
     let unmet_expects = job.case.unmet_expects().iter().map(|expect| expect.line).collect();
     let subject = Subject {
@@ -130,6 +127,23 @@ pub fn run_case(
         listing: listing.unwrap_or_default(),
         work_stacks: details.work_stacks(),
     })
+}
+
+/// Takes a stop, what the witnesses make of it, and the code that is in place.
+pub(crate) type Visit<'a> = dyn FnMut(Seen<'_>, &Observed, &[Placement]) -> Result<(), Error> + 'a;
+
+/// Runs `built`, which was made for `job`, and checks it against the case as it goes.
+pub(crate) fn step(job: &Job<'_>, built: &Built, visit: &mut Visit<'_>) -> Result<(), Error> {
+    let (mut oracle, mut failure) = (Oracle::new(job.case, &built.witness), None);
+    step_image(&built.image, Stepper::best_for(job.arch)?, &mut |mut seen| {
+        let visited = oracle.observe(&seen).and_then(|mut observed| {
+            seen.path = observed.path.take();
+            visit(seen, &observed, &oracle.placed)
+        });
+        failure = visited.err();
+        if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    failure.map_or_else(|| oracle.finish(), Err)
 }
 
 fn idle_lines(case: &Case, notes: &[Note], ran: &[bool]) -> Vec<u32> {

@@ -6,6 +6,7 @@ mod frame_pointer;
 mod plug_in;
 
 pub use framecheck_recording::{Arch, Frame, Memory, Module, Process, Registers, Stop};
+use serde::{Deserialize, Serialize};
 
 use self::arm_heuristic::ArmHeuristic;
 pub use self::core::{Core, Target};
@@ -22,6 +23,11 @@ pub(crate) const MOST_FRAMES: usize = 1 << 20;
 pub trait Unwinder {
     /// Its name in results.
     fn name(&self) -> &str;
+
+    /// What results should say of it, besides its name.
+    fn about(&self) -> Option<About> {
+        None
+    }
 
     /// What it is to be judged on. By default, that is everything.
     fn claims(&self) -> Claims {
@@ -64,6 +70,15 @@ pub trait Unwinder {
     }
 }
 
+/// Which release of an unwinder was graded, and on what terms.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct About {
+    /// Its version.
+    pub version: String,
+    /// What it was told of the code and of each stop, and by which interface.
+    pub given: String,
+}
+
 /// What an unwinder says that it can do. Any other stop is `unclaimed`, and it is not asked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claims {
@@ -77,6 +92,11 @@ pub struct Claims {
     pub inlined: bool,
     /// The same for recorded values.
     pub values: bool,
+    /// It knows DWARF, and not the runtimes' formats. A case's module is then a file with an exact
+    /// `.eh_frame` and symbols, and it is not asked where no such table can give the true stack.
+    pub tables: bool,
+    /// A bit for each register that it can be given. It is not asked where those tables read another.
+    pub registers: u32,
 }
 
 impl Default for Claims {
@@ -87,6 +107,8 @@ impl Default for Claims {
             caller_sp: true,
             inlined: true,
             values: true,
+            tables: false,
+            registers: u32::MAX,
         }
     }
 }
@@ -99,6 +121,8 @@ pub enum End {
     Outermost,
     /// It says that it stopped early, and why.
     Stopped(String),
+    /// Its interface cannot express this stop, for this reason.
+    Unclaimed(String),
     /// It crashed.
     Crashed(String),
     /// It gave no answer in time.

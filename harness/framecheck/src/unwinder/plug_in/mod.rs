@@ -185,7 +185,7 @@ fn greet(words: &[String]) -> Result<(Child, String, Claims), Error> {
         Reply::Claims { name, arches, every_instruction, caller_sp, inlined } => Ok((
             child,
             printable(&name),
-            Claims { arches, every_instruction, caller_sp, inlined, values: false },
+            Claims { arches, every_instruction, caller_sp, inlined, values: false, ..Claims::default() },
         )),
         _ => Err(failed("its first reply is not its claims")),
     }

@@ -1,0 +1,193 @@
+//! Finds the row that was true most often at one address.
+//!
+//! Each visit votes for every rule that gives the right value. Of those that were always right,
+//! the one that a compiler would have written wins.
+
+use std::cmp::Reverse;
+use std::hash::Hash;
+
+use foldhash::HashMap;
+use framecheck_recording::{Arch, Frame, Stop};
+use framecheck_synth::{Cfa, Place, Row};
+
+use super::Known;
+
+/// Saved registers are looked for within this many words of each end of a frame, and of its
+/// frame pointer.
+const REACH: u64 = 48;
+/// A register that is further than this from the caller's stack pointer points elsewhere.
+const LARGEST_FRAME: u64 = 1 << 27;
+/// Stands for the return address among the registers.
+const RETURN_ADDRESS: u8 = u8::MAX;
+/// Thumb's frame pointer.
+const R7: u8 = 7;
+
+/// One frame, as it is at some stop.
+pub(super) struct Visit<'a> {
+    pub stop: &'a Stop<'a>,
+    /// The lower end of its stack.
+    pub sp: u64,
+    pub registers: &'a Known,
+    /// Its caller, and the registers with which that called.
+    pub caller: Option<(Frame, &'a Known)>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Ballot {
+    visits: u32,
+    cfa: HashMap<Cfa, u32>,
+    places: HashMap<(u8, Place), u32>,
+    /// The visits at which each register pointed to the caller's value of itself.
+    chained: HashMap<u8, u32>,
+    /// The places at which the return address had authentication bits.
+    signed: HashMap<Place, u32>,
+}
+
+/// The registers that may chain frames.
+pub(super) fn frame_pointers(arch: Arch) -> impl Iterator<Item = u8> + Clone {
+    [arch.fp() as u8].into_iter().chain((arch == Arch::Arm).then_some(R7))
+}
+
+/// The registers that `row` reads.
+pub(super) fn bases(row: &Row) -> impl Iterator<Item = u8> {
+    let (Cfa::Sum(base, _) | Cfa::Stored(base, _)) = row.cfa;
+    let places = row.saved.values().chain([&row.return_address]).filter_map(|place| match place {
+        Place::Stored(base, _) | Place::Register(base) => Some(*base),
+        _ => None,
+    });
+    places.chain([base])
+}
+
+fn offset(address: u64, base: u64) -> Option<i32> {
+    let is_near = address.abs_diff(base) < LARGEST_FRAME && address.abs_diff(base).is_multiple_of(4);
+    is_near.then(|| address.wrapping_sub(base) as i32)
+}
+
+fn add<K: Hash + Eq + Copy>(votes: &mut HashMap<K, u32>, others: impl IntoIterator<Item = (K, u32)>) {
+    others.into_iter().for_each(|(key, count)| *votes.entry(key).or_default() += count);
+}
+
+impl Visit<'_> {
+    /// The frame's words that may hold something of its caller's, with their addresses.
+    fn slots(&self, cfa: u64) -> Vec<(u64, u64)> {
+        let arch = self.stop.process.arch;
+        let (word, pointers) = (arch.word() as u64, frame_pointers(arch));
+        let centres = pointers.filter_map(|fp| self.registers[usize::from(fp)]).chain([self.sp, cfa]);
+        let near = |centre: u64| {
+            let start = (centre - centre % word).saturating_sub(REACH * word).max(self.sp);
+            (start..centre.saturating_add(REACH * word).min(cfa)).step_by(word as usize)
+        };
+        let mut addresses = Vec::from_iter(centres.flat_map(near));
+        addresses.sort_unstable();
+        addresses.dedup();
+        addresses.into_iter().filter_map(|at| Some((at, self.stop.memory.word(arch, at)?))).collect()
+    }
+
+    fn known(&self) -> impl Iterator<Item = (u8, u64)> {
+        let registers = self.registers[..self.stop.process.arch.registers()].iter().zip(0..);
+        registers.filter_map(|(value, register)| Some((register, (*value)?)))
+    }
+
+    /// `address` as an offset from each register that rows usually start from.
+    fn relative(&self, address: u64) -> impl Iterator<Item = (u8, i32)> {
+        let arch = self.stop.process.arch;
+        let bases = frame_pointers(arch).chain([arch.sp() as u8]);
+        bases.filter_map(move |base| Some((base, offset(address, self.registers[usize::from(base)]?)?)))
+    }
+
+    /// Each place whose value is `wanted`, with that value. `own` is the register that it came in.
+    fn places(
+        &self,
+        (cfa, slots): (u64, &[(u64, u64)]),
+        own: Option<u8>,
+        wanted: impl Fn(u64) -> bool + Copy,
+    ) -> impl Iterator<Item = (Place, u64)> {
+        let held = self.known().filter(move |(_, value)| wanted(*value)).map(move |(register, value)| {
+            (if Some(register) == own { Place::Same } else { Place::Register(register) }, value)
+        });
+        let stored = slots.iter().filter(move |(_, value)| wanted(*value)).flat_map(move |&(at, value)| {
+            let relative = self.relative(at).map(|(base, offset)| Place::Stored(base, offset));
+            offset(at, cfa).map(Place::Slot).into_iter().chain(relative).map(move |place| (place, value))
+        });
+        held.chain(stored).chain(wanted(cfa).then_some((Place::Cfa, cfa)))
+    }
+}
+
+impl Ballot {
+    pub fn cast(&mut self, visit: &Visit<'_>) {
+        self.visits += 1;
+        let arch = visit.stop.process.arch;
+        let Some((caller, older)) = visit.caller else {
+            return add(&mut self.places, [((RETURN_ADDRESS, Place::Lost), 1)]);
+        };
+        let slots = visit.slots(caller.sp);
+        let sums = visit.known().filter_map(|(base, value)| Some(Cfa::Sum(base, offset(caller.sp, value)?)));
+        let stored =
+            slots.iter().filter(|(_, value)| *value == caller.sp).flat_map(|(at, _)| visit.relative(*at));
+        add(
+            &mut self.cfa,
+            sums.chain(stored.map(|(base, offset)| Cfa::Stored(base, offset))).map(|it| (it, 1)),
+        );
+
+        let (frame, link) = ((caller.sp, &slots[..]), arch.link().map(|link| link as u8));
+        for (place, value) in visit.places(frame, link, |value| arch.strip(value) == caller.pc) {
+            add(&mut self.places, [((RETURN_ADDRESS, place), 1)]);
+            add(&mut self.signed, (value & !1 != caller.pc & !1).then_some((place, 1)));
+        }
+        for (register, wanted) in
+            (0..arch.registers() as u8).filter_map(|it| Some((it, older[usize::from(it)]?)))
+        {
+            let places = visit.places(frame, Some(register), |value| value == wanted);
+            add(&mut self.places, places.map(|(place, _)| ((register, place), 1)));
+            let is_chained =
+                visit.registers[usize::from(register)].is_some_and(|at| slots.contains(&(at, wanted)));
+            add(&mut self.chained, is_chained.then_some((register, 1)));
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.visits += other.visits;
+        add(&mut self.cfa, other.cfa.clone());
+        add(&mut self.places, other.places.clone());
+        add(&mut self.chained, other.chained.clone());
+        add(&mut self.signed, other.signed.clone());
+    }
+
+    /// Whether one row gives the caller at every visit.
+    pub fn is_unanimous(&self) -> bool {
+        let mut places = self.places.iter().filter(|((register, _), _)| *register == RETURN_ADDRESS);
+        places.any(|((_, place), votes)| {
+            *votes == self.visits && (*place == Place::Lost || self.cfa.values().any(|it| *it == self.visits))
+        })
+    }
+
+    /// The winner, with a place for each of `registers`. `function` has the votes of all the
+    /// addresses of the same function, and breaks ties.
+    pub fn elect(&self, arch: Arch, registers: impl Iterator<Item = u8>, function: &Self) -> Row {
+        let place = |wanted: u8| {
+            let votes = self.places.iter().filter(|((register, _), _)| *register == wanted);
+            let rank = |(key @ (_, place), votes): &(&(u8, Place), &u32)| {
+                let is_plain = matches!(place, Place::Same | Place::Slot(_) | Place::Cfa);
+                (**votes, is_plain, function.places.get(key).filter(|_| is_plain).copied(), Reverse(*place))
+            };
+            votes.max_by_key(rank).map_or(Place::Lost, |((_, place), _)| *place)
+        };
+        let rank = |(cfa, votes): &(&Cfa, &u32)| {
+            let (Cfa::Sum(base, offset) | Cfa::Stored(base, offset)) = **cfa;
+            let is_fp = frame_pointers(arch).any(|fp| fp == base);
+            let is_chained = is_fp && self.chained.get(&base) == Some(&self.visits);
+            let (is_sum, is_sp) = (matches!(cfa, Cfa::Sum(..)), usize::from(base) == arch.sp());
+            let usual = function.cfa.get(cfa).copied();
+            (**votes, is_sum && offset >= 0, is_chained, is_sp, is_fp, usual, Reverse(**cfa))
+        };
+        let return_address = place(RETURN_ADDRESS);
+        let cfa = self.cfa.iter().max_by_key(rank).map_or(Cfa::Sum(arch.sp() as u8, 0), |(cfa, _)| *cfa);
+        let saved = registers.filter(|_| return_address != Place::Lost).map(|it| (it, place(it)));
+        Row {
+            cfa,
+            return_address,
+            is_signed: self.signed.contains_key(&return_address),
+            saved: saved.filter(|(_, place)| *place != Place::Same).collect(),
+        }
+    }
+}
