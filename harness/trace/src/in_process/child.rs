@@ -19,8 +19,8 @@ use nix::errno::Errno;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
-use nix::unistd::{ForkResult, Pid};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction};
+use nix::unistd::Pid;
 
 use super::wire::{self, Message};
 use crate::Error;
@@ -69,13 +69,17 @@ pub(super) fn fork<'a>(
     }
     (*RESERVATION).doing("reserve the addresses of images")?;
     let mut state: State<'a> = (Child { image, out: BufWriter::with_capacity(wire::BUFFER, out) }, handler);
+    // The C library's `fork` would go on, in the child, to walk lists that other threads were changing.
     // SAFETY: the child makes only system calls and copies, and never returns.
-    match unsafe { nix::unistd::fork() }.doing("fork the worker")? {
-        ForkResult::Parent { child } => Ok(child),
-        ForkResult::Child => {
+    let cloned =
+        unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0usize, 0usize, 0usize, 0usize) };
+    match Errno::result(cloned).doing("fork the worker")? {
+        child @ 1.. => Ok(Pid::from_raw(child as i32)),
+        _ => {
             let failure = set_up(image).and_then(|()| {
                 STATE.store((&raw mut state).cast(), Ordering::SeqCst);
-                raise(Signal::SIGTRAP)
+                // SAFETY: it has no preconditions. An older C library would give the parent's id.
+                kill(Pid::from_raw(unsafe { libc::syscall(libc::SYS_getpid) } as i32), Signal::SIGTRAP)
             });
             state.0.finish(&Message::SetUpFailed(failure.err().unwrap_or(Errno::EINTR)))
         }

@@ -6,6 +6,7 @@ mod sampler;
 mod stepper;
 mod wire;
 
+use std::fs;
 use std::io::{BufReader, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -79,7 +80,10 @@ impl Worker {
             }
             Ok(Message::SetUpFailed(errno)) => Err(Error::System("set up the worker", errno.into())),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                Err(Error::Astray("is stuck in one instruction".into()))
+                let state =
+                    |name| fs::read_to_string(format!("/proc/{}/{name}", self.pid)).unwrap_or_default();
+                let (call, wait) = (state("syscall"), state("wchan"));
+                Err(Error::Astray(format!("is stuck; the kernel says `{}` and `{wait}`", call.trim_end())))
             }
             Err(error) => Err(Error::System("hear from the worker", error)),
         }
