@@ -13,7 +13,7 @@
 
 /* Architectures, claims, and a scope's frame or line where it has none. */
 enum { FC_X86_64 = 1, FC_AARCH64 = 2, FC_ARM = 4 };
-enum { FC_EVERY_INSTRUCTION = 1, FC_CALLER_SP = 2, FC_INLINED = 4 };
+enum { FC_EVERY_INSTRUCTION = 1, FC_CALLER_SP = 2, FC_INLINED = 4, FC_TABLES = 8 };
 #define FC_NONE UINT64_MAX
 
 /* A thread just before one instruction. */

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use object::elf;
 use serde::{Deserialize, Serialize};
 
 /// An instruction set. Registers go by their DWARF numbers.
@@ -40,6 +41,11 @@ impl Arch {
     /// Its name in Debian's cross compilers and their folders.
     pub fn gnu_triple(self) -> &'static str {
         self.pick(["x86_64-linux-gnu", "aarch64-linux-gnu", "arm-linux-gnueabihf"])
+    }
+
+    /// Its number in an ELF header.
+    pub fn elf_machine(self) -> elf::Machine {
+        self.pick([elf::EM_X86_64, elf::EM_AARCH64, elf::EM_ARM])
     }
 
     /// Bytes in a machine word.

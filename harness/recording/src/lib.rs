@@ -6,12 +6,14 @@
 #![forbid(unsafe_code)]
 
 mod arch;
+mod core_file;
 mod image;
 mod path;
 pub mod protocol;
 mod stop;
 
 pub use arch::Arch;
+pub use core_file::{CoreError, core_file};
 pub use image::{Image, Instruction, Rewrite, Segment};
 pub use path::{Activation, CallPath};
 pub use stop::{DartCache, Frame, Memory, Module, Process, RecordKind, Regions, Registers, Stop};

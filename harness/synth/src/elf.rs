@@ -170,11 +170,7 @@ impl Linker {
     pub fn file(&self, stack: Option<&Range<u64>>) -> Result<Vec<u8>, object::build::Error> {
         let mut builder = Builder::new(Endianness::Little, self.arch.word() == 8);
         builder.header.e_type = elf::ET_EXEC;
-        builder.header.e_machine = match self.arch {
-            Arch::X86_64 => elf::EM_X86_64,
-            Arch::Aarch64 => elf::EM_AARCH64,
-            Arch::Arm => elf::EM_ARM,
-        };
+        builder.header.e_machine = self.arch.elf_machine();
         if self.arch == Arch::Arm {
             builder.header.e_flags = elf::EF_ARM_EABI_VER5;
         }

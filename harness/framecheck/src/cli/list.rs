@@ -1,7 +1,7 @@
 //! `framecheck list`.
 
 use clap::{Args, ValueEnum};
-use framecheck::unwinder::UNWINDERS;
+use framecheck::unwinder::{PEERS, UNWINDERS};
 use framecheck::{Error, built_in_cases};
 use framecheck_recording::Arch;
 use framecheck_synth::{DIALECTS, Dialect};
@@ -26,7 +26,9 @@ impl List {
             What::Cases => built_in_cases().iter().map(|case| (case.name.clone(), case.summary())).collect(),
             What::Runtimes => DIALECTS.chunk_by(|a, b| a.runtime == b.runtime).map(runtime).collect(),
             What::Unwinders => {
-                UNWINDERS.iter().map(|unwinder| (unwinder.name.into(), unwinder.summary.into())).collect()
+                let own = UNWINDERS.iter().map(|it| (it.name, it.summary));
+                let all = own.chain(PEERS.iter().map(|it| (it.name, it.summary)));
+                all.map(|(name, summary)| (name.into(), summary.into())).collect()
             }
         };
         let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0);

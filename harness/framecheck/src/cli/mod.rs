@@ -13,6 +13,7 @@ mod trace;
 
 use clap::Parser;
 use framecheck::Error;
+use framecheck::unwinder::Peer;
 
 pub use self::output::complain;
 
@@ -38,6 +39,12 @@ pub enum Command {
     Inspect(inspect::Inspect),
     /// List what there is, one a line, the name first
     List(list::List),
+    /// Run a peer as a plug-in
+    #[command(name = Peer::COMMAND, hide = true)]
+    ServePeer {
+        /// Its name
+        name: String,
+    },
 }
 
 impl Command {
@@ -51,6 +58,9 @@ impl Command {
             Self::Stack(command) => command.execute(),
             Self::Inspect(command) => command.execute().map(|()| 0),
             Self::List(command) => command.execute().map(|()| 0),
+            Self::ServePeer { name } => {
+                framecheck_peers::serve(&name).map(|()| 0).map_err(|error| Error::Input(error.to_string()))
+            }
         }
     }
 }

@@ -1,13 +1,14 @@
 //! Options that several commands share.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use framecheck::unwinder::{PlugIn, Registered, UNWINDERS, Unwinder};
+use framecheck::unwinder::{PEERS, Peer, PlugIn, Registered, UNWINDERS, Unwinder};
 use framecheck::{Error, Outcome, dialects_named};
 use framecheck_recording::{Arch, RecordKind};
 use framecheck_synth::{DIALECTS, Dialect};
@@ -45,6 +46,7 @@ impl Cells {
 #[derive(Clone)]
 pub enum Choice {
     BuiltIn(&'static Registered),
+    Peer(&'static Peer),
     Command(String),
 }
 
@@ -53,8 +55,10 @@ impl FromStr for Choice {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let built_in = UNWINDERS.iter().find(|unwinder| unwinder.name == text).map(Self::BuiltIn);
-        built_in.or_else(|| Some(Self::Command(text.strip_prefix("exec:")?.into()))).ok_or_else(|| {
-            let names: Vec<_> = UNWINDERS.iter().map(|unwinder| unwinder.name).collect();
+        let known = built_in.or(PEERS.iter().find(|peer| peer.name == text).map(Self::Peer));
+        known.or_else(|| Some(Self::Command(text.strip_prefix("exec:")?.into()))).ok_or_else(|| {
+            let names: Vec<_> =
+                UNWINDERS.iter().map(|it| it.name).chain(PEERS.iter().map(|it| it.name)).collect();
             format!("expected one of: {}, exec:COMMAND", names.join(", "))
         })
     }
@@ -64,9 +68,15 @@ impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::BuiltIn(unwinder) => f.write_str(unwinder.name),
+            Self::Peer(peer) => f.write_str(peer.name),
             Self::Command(command) => write!(f, "exec:{command}"),
         }
     }
+}
+
+fn this_program() -> Result<PathBuf, Error> {
+    std::env::current_exe()
+        .map_err(|error| Error::Harness(format!("cannot find framecheck's own file: {error}")))
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -98,6 +108,7 @@ impl Grading {
             }
             let unwinder = match choice {
                 Choice::BuiltIn(unwinder) => (unwinder.make)(),
+                Choice::Peer(peer) => peer.start(&this_program()?, self.timeout)?,
                 Choice::Command(command) => Box::new(PlugIn::start(command, self.timeout)?),
             };
             if let Some((name, other)) = chosen.iter().find(|(name, _)| name == unwinder.name()) {

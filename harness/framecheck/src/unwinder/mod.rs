@@ -3,6 +3,7 @@
 mod arm_heuristic;
 mod core;
 mod frame_pointer;
+mod peers;
 mod plug_in;
 
 pub use framecheck_recording::{Arch, Frame, Memory, Module, Process, Registers, Stop};
@@ -12,6 +13,7 @@ use self::arm_heuristic::ArmHeuristic;
 pub use self::core::{Core, Target};
 use self::frame_pointer::FramePointer;
 
+pub use self::peers::{PEERS, Peer};
 pub use self::plug_in::PlugIn;
 use crate::Error;
 

@@ -3,6 +3,11 @@
 //! A message is a 32-bit kind, a 32-bit length, and that many bytes: 64-bit words, and then
 //! perhaps some text or data. All numbers are little-endian.
 
+mod pages;
+mod serving;
+
+pub use self::pages::{Change, Pages, encode_changes, page_of};
+pub use self::serving::{Parsed, receive};
 use crate::{Arch, Frame, Module, Registers};
 
 /// The version that is spoken.
@@ -25,7 +30,7 @@ pub enum Request<'a> {
     /// A file has been loaded.
     Module(&'a Module),
     /// One has gone.
-    Unload(&'a Module),
+    Unload { bias: u64, name: &'a str },
     /// Bytes within one page.
     Memory { address: u64, bytes: &'a [u8] },
     /// No page is known any more.
@@ -41,17 +46,12 @@ pub enum Request<'a> {
 impl Request<'_> {
     /// Appends it to `out`.
     pub fn encode(self, out: &mut Vec<u8>) {
-        let mut put = |kind: u32, words: &[u64], rest: &[&[u8]]| {
-            let length = 8 * words.len() + rest.iter().map(|part| part.len()).sum::<usize>();
-            out.extend([kind, length as u32].into_iter().flat_map(u32::to_le_bytes));
-            out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
-            rest.iter().for_each(|part| out.extend_from_slice(part));
-        };
+        let mut put = |kind, words: &[u64], rest: &[&[u8]]| put(out, kind, words, rest);
         match self {
             Self::Hello => put(1, &[VERSION], &[]),
             Self::Target(arch) => put(2, &[bit(arch)], &[]),
             Self::Module(it) => put(3, &[it.bias, it.name.len() as u64], &[it.name.as_bytes(), &it.file]),
-            Self::Unload(it) => put(4, &[it.bias], &[it.name.as_bytes()]),
+            Self::Unload { bias, name } => put(4, &[bias], &[name.as_bytes()]),
             Self::Memory { address, bytes } => put(5, &[address], &[bytes]),
             Self::Forget => put(6, &[], &[]),
             Self::Stop { number, may_read, registers: Registers { pc, general, status } } => {
@@ -61,6 +61,18 @@ impl Request<'_> {
             Self::Done => put(9, &[], &[]),
         }
     }
+}
+
+fn put(out: &mut Vec<u8>, kind: u32, words: &[u64], rest: &[&[u8]]) {
+    let length = 8 * words.len() + rest.iter().map(|part| part.len()).sum::<usize>();
+    out.extend([kind, length as u32].into_iter().flat_map(u32::to_le_bytes));
+    out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+    rest.iter().for_each(|part| out.extend_from_slice(part));
+}
+
+/// A message's kind and length.
+fn fields(header: &[u8; HEADER]) -> [usize; 2] {
+    [0, 1].map(|index| u32::from_le_bytes(header.as_chunks().0[index]) as usize)
 }
 
 fn bit(arch: Arch) -> u64 {
@@ -76,11 +88,21 @@ fn bit(arch: Arch) -> u64 {
 #[expect(missing_docs, reason = "the fields are those of the specification")]
 pub enum Reply {
     /// What it is, and what it can do.
-    Claims { name: String, arches: Vec<Arch>, every_instruction: bool, caller_sp: bool, inlined: bool },
+    Claims { name: String, arches: Vec<Arch>, features: Features },
     /// The stack at a stop, and the reason if that is not all of it.
     Answer { number: u64, frames: Vec<Frame>, scopes: Vec<Scope>, stopped: Option<String> },
     /// It wants the page that holds this address.
     Read(u64),
+}
+
+/// The flags among a plug-in's claims, from the lowest bit on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the fields are those of the specification")]
+pub struct Features {
+    pub every_instruction: bool,
+    pub caller_sp: bool,
+    pub inlined: bool,
+    pub tables: bool,
 }
 
 /// A logical frame in an answer.
@@ -123,7 +145,7 @@ impl Reply {
     /// Says how it is garbled.
     pub fn decode(bytes: &mut &[u8]) -> Result<Option<Self>, String> {
         let Some((header, rest)) = bytes.split_first_chunk::<HEADER>() else { return Ok(None) };
-        let [kind, length] = [0, 1].map(|index| u32::from_le_bytes(header.as_chunks().0[index]) as usize);
+        let [kind, length] = fields(header);
         if !(101..=103).contains(&kind) {
             return Err(format!(
                 "`{}` starts no message; standard output is for the protocol alone",
@@ -151,8 +173,9 @@ impl Reply {
         }
         let [arches, flags] = body.take()?;
         let arches = Arch::ALL.into_iter().filter(|arch| arches & bit(*arch) != 0).collect();
-        let [every_instruction, caller_sp, inlined] = [1, 2, 4].map(|flag| flags & flag != 0);
-        Ok(Self::Claims { name: body.text(), arches, every_instruction, caller_sp, inlined })
+        let [every_instruction, caller_sp, inlined, tables] = [1, 2, 4, 8].map(|flag| flags & flag != 0);
+        let features = Features { every_instruction, caller_sp, inlined, tables };
+        Ok(Self::Claims { name: body.text(), arches, features })
     }
 
     fn answer(body: &mut Words<'_>) -> Result<Self, String> {

@@ -1,5 +1,6 @@
 //! A plug-in's process. Nothing that it does, or fails to do, can hold the harness up.
 
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::process::{self, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel, sync_channel};
@@ -35,7 +36,7 @@ pub(super) struct Child {
 impl Child {
     /// The thread that writes to it is also its parent, since the ptrace stepper waits for
     /// all children of its own thread.
-    pub fn start(words: &[String]) -> io::Result<Self> {
+    pub fn start(words: &[OsString]) -> io::Result<Self> {
         let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;
         let mut command = Command::new(program);
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());

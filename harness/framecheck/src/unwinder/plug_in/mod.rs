@@ -5,18 +5,19 @@
 //! If the plug-in fails at a stop, a new one is brought to where it was, and takes the next.
 
 mod child;
-mod pages;
 
 use std::collections::VecDeque;
+use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use framecheck_recording::protocol::{self, Reply, Request};
+use framecheck_recording::protocol::{
+    self, Change, Features, Pages, Reply, Request, encode_changes, page_of,
+};
 use framecheck_recording::{Frame, Memory, Process, Registers, Stop};
 
 use self::child::{Child, garbled};
-use self::pages::{Change, Pages, page_of};
-use super::{Answer, Called, Claims, End, Logical, Scope, Unwinder};
+use super::{About, Answer, Called, Claims, End, Logical, Scope, Unwinder};
 use crate::{Error, printable};
 
 /// It may have to be compiled first.
@@ -31,15 +32,19 @@ const BELOW_SP: u64 = 256;
 /// A stop that has been sent and not answered.
 struct Pending {
     number: u64,
+    process: Arc<Process>,
     changes: Vec<Change>,
     registers: Registers,
 }
 
 /// An unwinder that is another program.
 pub struct PlugIn {
-    words: Vec<String>,
+    words: Vec<OsString>,
     limit: Duration,
     name: String,
+    pub(super) about: Option<About>,
+    /// It can take a real program's stops.
+    pub(super) traces: bool,
     claims: Claims,
     child: Option<Child>,
     process: Option<Arc<Process>>,
@@ -65,12 +70,26 @@ impl PlugIn {
         let words = words.ok_or_else(|| {
             Error::Input(format!("`{command}` is no command: it is empty, or a quote is not closed"))
         })?;
+        Self::run(words.iter().map(Into::into).collect(), limit)
+            .map_err(|why| Error::Input(format!("cannot start the plug-in `{}`: {why}", words.join(" "))))
+    }
+
+    pub(super) fn run(words: Vec<OsString>, limit: Duration) -> Result<Self, String> {
         let (child, name, claims) = greet(&words)?;
+        let (name, version) =
+            name.split_once('\n').map_or((&*name, None), |(name, version)| (name, Some(version)));
+        let given = if claims.tables { "ELF files with `.eh_frame` and symbols" } else { "the loaded files" };
+        let about = version.map(|version| About {
+            version: version.into(),
+            given: format!("{given}; registers and memory"),
+        });
         let (process, sent, answered, pending, stops, sp, lost) = Default::default();
         Ok(Self {
             words,
             limit,
-            name,
+            name: printable(name),
+            about,
+            traces: true,
             claims,
             child: Some(child),
             process,
@@ -88,13 +107,17 @@ impl PlugIn {
         if let Some(child) = self.child.take() {
             return Ok(self.child.insert(child));
         }
-        let (mut child, ..) = greet(&self.words)?;
-        self.process.iter().for_each(|process| describe(None, process, &mut child.outbox));
+        let (mut child, ..) = greet(&self.words)
+            .map_err(|why| Error::Input(format!("cannot start {} again: {why}", self.name)))?;
+        let mut told = self.pending.front().map(|it| &it.process).or(self.process.as_ref());
+        told.iter().for_each(|process| describe(None, process, &mut child.outbox));
         self.answered.encode(&mut child.outbox);
-        for Pending { number, changes, registers } in &self.pending {
-            pages::encode(changes, &mut child.outbox);
+        for Pending { number, process, changes, registers } in &self.pending {
+            describe(told.replace(process).map(Arc::as_ref), process, &mut child.outbox);
+            encode_changes(changes, &mut child.outbox);
             Request::Stop { number: *number, may_read: false, registers }.encode(&mut child.outbox);
         }
+        self.process.iter().for_each(|process| describe(told.map(Arc::as_ref), process, &mut child.outbox));
         Ok(self.child.insert(child))
     }
 
@@ -113,7 +136,7 @@ impl PlugIn {
                 (Ok(Reply::Read(address)), Some(memory)) => {
                     let mut changes = Vec::new();
                     self.sent.update(memory, page_of(address), &mut changes);
-                    pages::encode(&changes, &mut self.child()?.outbox);
+                    encode_changes(&changes, &mut self.child()?.outbox);
                     Request::Done.encode(&mut self.child()?.outbox);
                 }
                 (Ok(Reply::Answer { number: given, .. }), _) => {
@@ -156,7 +179,7 @@ impl PlugIn {
             && !number.is_multiple_of(STOPS_TO_KEEP_PAGES)
             && self.sent.ranges().into_iter().all(|page| self.sent.update(stop.memory, page, &mut changes));
         if is_current {
-            pages::encode(&changes, &mut self.child()?.outbox);
+            encode_changes(&changes, &mut self.child()?.outbox);
         } else {
             self.sent = Pages::default();
             Request::Forget.encode(&mut self.child()?.outbox);
@@ -176,18 +199,23 @@ fn why(end: &End) -> &str {
     if let End::Crashed(why) = end { why } else { "it gave no reply in time; it must flush each one" }
 }
 
-fn greet(words: &[String]) -> Result<(Child, String, Claims), Error> {
-    let failed = |why: &str| Error::Input(format!("cannot start the plug-in `{}`: {why}", words.join(" ")));
-    let mut child = Child::start(words).map_err(|error| failed(&error.to_string()))?;
+fn greet(words: &[OsString]) -> Result<(Child, String, Claims), String> {
+    let mut child = Child::start(words).map_err(|error| error.to_string())?;
     Request::Hello.encode(&mut child.outbox);
-    match child.receive(Instant::now() + TIME_TO_START).map_err(|end| failed(why(&end)))? {
-        Reply::Claims { name, .. } if name.is_empty() => Err(failed("it gives no name")),
-        Reply::Claims { name, arches, every_instruction, caller_sp, inlined } => Ok((
-            child,
-            printable(&name),
-            Claims { arches, every_instruction, caller_sp, inlined, values: false, ..Claims::default() },
-        )),
-        _ => Err(failed("its first reply is not its claims")),
+    match child.receive(Instant::now() + TIME_TO_START).map_err(|end| why(&end).to_owned())? {
+        Reply::Claims { name, .. } if name.lines().next().is_none_or(str::is_empty) => {
+            Err("it gives no name".into())
+        }
+        Reply::Claims {
+            name,
+            arches,
+            features: Features { every_instruction, caller_sp, inlined, tables },
+        } => {
+            let claims =
+                Claims { arches, every_instruction, caller_sp, inlined, tables, ..Claims::default() };
+            Ok((child, name, Claims { values: false, ..claims }))
+        }
+        _ => Err("its first reply is not its claims".into()),
     }
 }
 
@@ -209,7 +237,7 @@ fn describe(old: Option<&Process>, new: &Process, out: &mut Vec<u8>) {
     known
         .iter()
         .filter(|it| !new.modules.iter().any(|other| other.is_same(it)))
-        .for_each(|it| Request::Unload(it).encode(out));
+        .for_each(|it| Request::Unload { bias: it.bias, name: &it.name }.encode(out));
     new.modules
         .iter()
         .filter(|it| !known.iter().any(|other| other.is_same(it)))
@@ -221,11 +249,21 @@ impl Unwinder for PlugIn {
         &self.name
     }
 
+    fn about(&self) -> Option<About> {
+        self.about.clone()
+    }
+
     fn claims(&self) -> Claims {
         self.claims.clone()
     }
 
     fn attach(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
+        if !self.traces && stop.process.regions.is_none() {
+            return Err(Error::Input(format!(
+                "{} can be graded on cases, but not on a real program",
+                self.name
+            )));
+        }
         let old = self.process.replace(stop.process.clone());
         self.child.iter_mut().for_each(|child| describe(old.as_deref(), stop.process, &mut child.outbox));
         Ok(())
@@ -249,10 +287,15 @@ impl Unwinder for PlugIn {
             self.sent.update(stop.memory, range, &mut changes);
         }
         let (number, child) = (self.stops, self.child()?);
-        pages::encode(&changes, &mut child.outbox);
+        encode_changes(&changes, &mut child.outbox);
         Request::Stop { number, may_read: false, registers: stop.registers }.encode(&mut child.outbox);
         child.send_batch();
-        self.pending.push_back(Pending { number, changes, registers: *stop.registers });
+        self.pending.push_back(Pending {
+            number,
+            process: stop.process.clone(),
+            changes,
+            registers: *stop.registers,
+        });
         Ok(None)
     }
 
@@ -263,7 +306,7 @@ impl Unwinder for PlugIn {
             .pop_front()
             .iter()
             .flat_map(|it| &it.changes)
-            .for_each(|change| self.answered.apply(change));
+            .for_each(|(address, bytes)| self.answered.write(*address, bytes));
         Ok(answer)
     }
 }
