@@ -28,6 +28,8 @@ pub(super) struct Visit<'a> {
     /// The lower end of its stack.
     pub sp: u64,
     pub registers: &'a Known,
+    /// A bit for each register that it has set itself. Another may hold the right value only by chance.
+    pub written: u32,
     /// Its caller, and the registers with which that called.
     pub caller: Option<(Frame, &'a Known)>,
 }
@@ -109,6 +111,8 @@ impl Visit<'_> {
             let relative = self.relative(at).map(|(base, offset)| Place::Stored(base, offset));
             offset(at, cfa).map(Place::Slot).into_iter().chain(relative).map(move |place| (place, value))
         });
+        let held =
+            held.filter(|(place, _)| !matches!(place, Place::Register(it) if self.written >> it & 1 == 0));
         held.chain(stored).chain(wanted(cfa).then_some((Place::Cfa, cfa)))
     }
 }
@@ -161,33 +165,42 @@ impl Ballot {
         })
     }
 
-    /// The winner, with a place for each of `registers`. `function` has the votes of all the
-    /// addresses of the same function, and breaks ties.
-    pub fn elect(&self, arch: Arch, registers: impl Iterator<Item = u8>, function: &Self) -> Row {
-        let place = |wanted: u8| {
-            let votes = self.places.iter().filter(|((register, _), _)| *register == wanted);
-            let rank = |(key @ (_, place), votes): &(&(u8, Place), &u32)| {
-                let is_plain = matches!(place, Place::Same | Place::Slot(_) | Place::Cfa);
-                (**votes, is_plain, function.places.get(key).filter(|_| is_plain).copied(), Reverse(*place))
-            };
-            votes.max_by_key(rank).map_or(Place::Lost, |((_, place), _)| *place)
-        };
+    /// The winner, with a place for each of `registers`, unless no visit could find the caller.
+    /// `function` has the votes of all the addresses of the same function, and breaks ties.
+    pub fn elect(&self, arch: Arch, registers: impl Iterator<Item = u8>, function: &Self) -> Option<Row> {
+        let is_fp = |register| frame_pointers(arch).any(|fp| fp == register);
         let rank = |(cfa, votes): &(&Cfa, &u32)| {
             let (Cfa::Sum(base, offset) | Cfa::Stored(base, offset)) = **cfa;
-            let is_fp = frame_pointers(arch).any(|fp| fp == base);
-            let is_chained = is_fp && self.chained.get(&base) == Some(&self.visits);
+            let is_chained = is_fp(base) && self.chained.get(&base) == Some(&self.visits);
             let (is_sum, is_sp) = (matches!(cfa, Cfa::Sum(..)), usize::from(base) == arch.sp());
             let usual = function.cfa.get(cfa).copied();
-            (**votes, is_sum && offset >= 0, is_chained, is_sp, is_fp, usual, Reverse(**cfa))
+            (**votes, is_sum && offset >= 0, is_chained, is_sp, is_fp(base), usual, Reverse(**cfa))
         };
-        let return_address = place(RETURN_ADDRESS);
         let cfa = self.cfa.iter().max_by_key(rank).map_or(Cfa::Sum(arch.sp() as u8, 0), |(cfa, _)| *cfa);
-        let saved = registers.filter(|_| return_address != Place::Lost).map(|it| (it, place(it)));
-        Row {
+        let place = |wanted: u8| {
+            let rank = |(key @ (_, place), votes): &(&(u8, Place), &u32)| {
+                let form = match (*place, cfa) {
+                    (Place::Stored(base, _), Cfa::Stored(anchor, _)) if base == anchor => 3,
+                    // A second stack pointer.
+                    (Place::Cfa, _) if !is_fp(wanted) => 3,
+                    (Place::Same | Place::Slot(_), _) => 2,
+                    (Place::Cfa, _) => 0,
+                    _ => 1,
+                };
+                (**votes, form, function.places.get(key).copied(), Reverse(*place))
+            };
+            let votes = self.places.iter().filter(|((register, _), _)| *register == wanted);
+            votes.max_by_key(rank).map(|((_, place), _)| *place)
+        };
+        let return_address = place(RETURN_ADDRESS)?;
+        let saved = registers
+            .filter(|_| return_address != Place::Lost)
+            .map(|it| (it, place(it).unwrap_or(Place::Lost)));
+        Some(Row {
             cfa,
             return_address,
             is_signed: self.signed.contains_key(&return_address),
             saved: saved.filter(|(_, place)| *place != Place::Same).collect(),
-        }
+        })
     }
 }

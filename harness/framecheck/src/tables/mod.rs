@@ -5,13 +5,13 @@
 //! applied at each stop: an unwinder is asked only if they lead to the true stack.
 
 mod ballot;
+mod callers;
 mod rehearsal;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use framecheck_recording::{Arch, Frame, Process, Stop};
-use framecheck_synth::{Cfa, Place, Row};
+use framecheck_synth::{Cfa, Described, Place, Row};
 use framecheck_trace::Seen;
 
 pub(crate) use self::rehearsal::rehearse;
@@ -34,8 +34,8 @@ struct Edition {
     /// The index of its first stop.
     from: u64,
     process: Arc<Process>,
-    /// By the address from which each holds.
-    rows: BTreeMap<u64, Row>,
+    /// In address order.
+    functions: Vec<Described>,
 }
 
 /// The tables of one image.
@@ -57,7 +57,13 @@ impl Edition {
     fn walk(&self, seen: &Seen<'_>) -> Option<u32> {
         let (arch, mut used) = (seen.stop.process.arch, 0);
         let (mut address, mut registers) = (seen.stop.registers.pc, seen.stop.registers.general.map(Some));
-        let row_at = |address| self.rows.range(..=address).next_back().map(|(_, row)| row);
+        let entry = Row::at_entry(arch);
+        let row_at = |address| {
+            let function =
+                self.functions.get(self.functions.partition_point(|it| it.range.end <= address))?;
+            let rows = &function.rows[..function.rows.partition_point(|(from, _)| *from <= address)];
+            function.range.contains(&address).then(|| rows.last().map_or(&entry, |(_, row)| row))
+        };
         for caller in seen.stack.callers() {
             let row = row_at(address)?;
             let found;
@@ -72,7 +78,7 @@ impl Edition {
 
 /// The caller by `row`, and its registers.
 fn apply(row: &Row, stop: &Stop<'_>, registers: &Known) -> Option<(Frame, Known)> {
-    let arch: Arch = stop.process.arch;
+    let arch = stop.process.arch;
     let sum = |base: u8, offset: i32| registers[usize::from(base)]?.checked_add_signed(offset.into());
     let sp = match row.cfa {
         Cfa::Sum(base, offset) => sum(base, offset)?,

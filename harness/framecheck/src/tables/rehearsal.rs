@@ -3,21 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use framecheck_recording::{Frame, Process, Stop};
+use framecheck_recording::Process;
 use framecheck_synth::{Built, Described, Note, Placement, Row, companion};
 use framecheck_trace::Seen;
 
-use super::ballot::{Ballot, Visit, bases, frame_pointers};
-use super::{Edition, Known, Tables};
+use super::ballot::{Ballot, bases};
+use super::callers::Callers;
+use super::{Edition, Tables};
 use crate::Error;
 use crate::names::{Names, home_among};
 use crate::synthetic::{Job, step};
-
-/// A caller, and its registers as it called.
-struct Suspended {
-    frame: Frame,
-    registers: Known,
-}
 
 /// The code that was in place from some stop on.
 struct Period {
@@ -32,8 +27,7 @@ struct Rehearsal<'a> {
     stops: u64,
     process: Option<Arc<Process>>,
     periods: Vec<Period>,
-    /// The oldest first.
-    callers: Vec<Suspended>,
+    callers: Callers,
     /// By the home of the pc, and by that of the byte ahead of a return address.
     interrupted: BTreeMap<u64, Ballot>,
     returned: BTreeMap<u64, Ballot>,
@@ -66,49 +60,13 @@ impl Rehearsal<'_> {
         }
         self.stops += 1;
 
-        let sp = seen.own_sp.map_or(stop.frame().sp, |own| own.max(stop.frame().sp));
-        let caller_of = |callers: &'_ [Suspended]| callers.last().map(|it| (it.frame, it.registers));
-        for depth in self.follow(seen) {
-            let (Suspended { frame, registers }, caller) =
-                (&self.callers[depth], caller_of(&self.callers[..depth]));
-            let visit =
-                Visit { stop, sp: frame.sp, registers, caller: caller.as_ref().map(|it| (it.0, &it.1)) };
-            self.returned.entry(home_among(placed, frame.pc - 1)).or_default().cast(&visit);
+        for depth in self.callers.follow(seen) {
+            let (pc, visit) = self.callers.suspended(stop, depth);
+            self.returned.entry(home_among(placed, pc - 1)).or_default().cast(&visit);
         }
-        let (registers, caller) = (&stop.registers.general.map(Some), self.callers.last());
-        let sp = caller.filter(|it| sp > it.frame.sp).map_or(sp, |_| stop.frame().sp);
-        let visit = Visit { stop, sp, registers, caller: caller.map(|it| (it.frame, &it.registers)) };
+        let visit = self.callers.running(seen);
         self.interrupted.entry(home_among(placed, stop.registers.pc)).or_default().cast(&visit);
         Ok(())
-    }
-
-    /// Brings the callers up to date, and returns the depths of those that are new.
-    fn follow(&mut self, seen: &Seen<'_>) -> std::ops::Range<usize> {
-        let (stop, mut frames) = (&seen.stop, Vec::from_iter(seen.stack.callers()));
-        frames.reverse();
-        let kept = self.callers.iter().zip(&frames).take_while(|(old, new)| old.frame == **new).count();
-        let mut gone = self.callers.split_off(kept).into_iter();
-        let is_one = frames.len() == kept + 1;
-        for (depth, &frame) in frames.iter().enumerate().skip(kept) {
-            let newer_sp = frames.get(depth + 1).map_or(stop.frame().sp, |newer| newer.sp);
-            let mut registers = match gone.next() {
-                // Its return address or its stack pointer has been changed from outside.
-                Some(old) if old.frame.pc == frame.pc || (is_one && old.frame.sp == frame.sp) => {
-                    old.registers
-                }
-                None if is_one => stop.registers.general.map(Some),
-                _ => from_record(stop, frame, newer_sp),
-            };
-            registers[stop.process.arch.sp()] = Some(frame.sp);
-            stop.process.arch.link().into_iter().for_each(|link| registers[link] = None);
-            self.callers.push(Suspended { frame, registers });
-        }
-        kept..frames.len()
-    }
-
-    /// The name and the home of the function that the note at `home` belongs to.
-    fn function(&self, home: u64) -> Option<(String, u64)> {
-        self.names.function(home)
     }
 
     /// The rows, by their homes. A call has one row for both its uses, if it can.
@@ -124,7 +82,7 @@ impl Rehearsal<'_> {
             ballots.insert(home, ballot);
             older.push(home);
         }
-        let start = |home: u64| self.function(home).map(|(_, start)| start);
+        let start = |home: u64| self.names.function(home).map(|(_, start)| start);
         let mut functions = BTreeMap::<_, Ballot>::new();
         ballots.iter().for_each(|(home, ballot)| functions.entry(start(*home)).or_default().merge(ballot));
         let elect = |home: &u64, registers: &BTreeSet<u8>| {
@@ -133,10 +91,13 @@ impl Rehearsal<'_> {
         // Each row has to restore whatever a caller's row may read.
         let mut registers = BTreeSet::from([arch.fp() as u8]);
         loop {
-            let read = older.iter().flat_map(|home| Vec::from_iter(bases(&elect(home, &registers))));
+            let read = older
+                .iter()
+                .filter_map(|home| elect(home, &registers))
+                .flat_map(|row| Vec::from_iter(bases(&row)));
             let read = BTreeSet::from_iter(read.filter(|it| usize::from(*it) != arch.sp()));
             if read.is_subset(&registers) {
-                return ballots.keys().map(|home| (*home, elect(home, &registers))).collect();
+                return ballots.keys().filter_map(|home| Some((*home, elect(home, &registers)?))).collect();
             }
             registers.extend(read);
         }
@@ -166,7 +127,7 @@ impl Rehearsal<'_> {
             if note.role.is_dead() && own.is_empty() {
                 continue;
             }
-            let (name, home) = self.function(note.address).unzip();
+            let (name, home) = self.names.function(note.address).unzip();
             // A patch belongs to the code around it.
             if let [.., (outer, _), (patch, _)] = &functions[..]
                 && (*outer == home && *patch != home)
@@ -194,21 +155,7 @@ impl Rehearsal<'_> {
         Ok(Edition {
             from: period.from,
             process: Arc::new(Process { modules: vec![module], ..process.clone() }),
-            rows: functions.into_iter().flat_map(|function| function.rows).collect(),
+            functions,
         })
     }
-}
-
-/// The registers of a frame that the runtime has built, and that never called: its frame
-/// pointer lies beside its return address, somewhere above `newer_sp`.
-fn from_record(stop: &Stop<'_>, frame: Frame, newer_sp: u64) -> Known {
-    let arch = stop.process.arch;
-    let holds_pc = |at: &u64| stop.memory.word(arch, *at).is_some_and(|word| arch.strip(word) == frame.pc);
-    let slot = (newer_sp..frame.sp).step_by(arch.word()).filter(holds_pc).last();
-    let mut registers = [None; 32];
-    for fp in frame_pointers(arch).take(1).map(usize::from) {
-        let saved = slot.and_then(|slot| stop.memory.word(arch, slot - arch.word() as u64));
-        registers[fp] = saved.or(Some(stop.registers.general[fp]));
-    }
-    registers
 }

@@ -48,7 +48,7 @@ pub struct Row {
 
 impl Row {
     /// The row at a function's first instruction.
-    pub(super) fn at_entry(arch: Arch) -> Self {
+    pub fn at_entry(arch: Arch) -> Self {
         let pushed = if arch.link().is_none() { arch.word() as i32 } else { 0 };
         Self {
             cfa: Cfa::Sum(arch.sp() as u8, pushed),
