@@ -31,6 +31,8 @@ struct Walk {
     frames: Vec<Frame>,
     /// The reason, if it says that it stopped early.
     stopped: Option<String>,
+    /// The reason, if its interface cannot express the stop.
+    unclaimed: Option<&'static str>,
 }
 
 impl Walk {

@@ -3,13 +3,16 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::IntoRawFd;
 use std::ptr::null_mut;
 
 use framecheck_recording::{Arch, Frame, Registers};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::library::{Library, symbol};
-use crate::target::{Target, file_of};
+use crate::target::Target;
 use crate::{Failure, Walk, Walker};
 
 type Handle = *mut c_void;
@@ -17,6 +20,8 @@ type OnFrame = extern "C" fn(Handle, *mut c_void) -> c_int;
 
 /// The process and its only thread.
 const ID: c_int = 1;
+/// The number by which later releases take the mask of pointer authentication, as if it were a register.
+const MASK: c_int = -2;
 
 /// `Dwfl_Callbacks`. Files are reported whole, and there are no others to find.
 #[repr(C)]
@@ -62,6 +67,8 @@ struct Walking<'a> {
     target: &'a Target,
     registers: &'a Registers,
     walk: Walk,
+    /// libdw knows which bits of a return address are for authentication.
+    has_mask: bool,
 }
 
 pub(crate) struct Libdw {
@@ -94,6 +101,13 @@ impl Libdw {
     fn last_error(&self) -> String {
         text((self.api.errmsg)(-1))
     }
+}
+
+/// A file that is gone once it is closed, however this process ends.
+fn file_of(bytes: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create("framecheck", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(bytes)?;
+    Ok(file)
 }
 
 fn text(pointer: *const c_char) -> String {
@@ -136,13 +150,18 @@ impl Walker for Libdw {
     }
 
     fn walk(&mut self, target: &Target, registers: &Registers) -> Result<Walk, Failure> {
-        let mut walking = Walking { api: self.api, target, registers, walk: Walk::default() };
+        let mut walking =
+            Walking { api: self.api, target, registers, walk: Walk::default(), has_mask: false };
         // SAFETY: it points to a box of our own.
         unsafe { *self.walking = (&raw mut walking).cast() };
         // SAFETY: the callbacks run only during this call, while `walking` lives.
         let status = unsafe { (self.api.getthread_frames)(self.session, ID, on_frame, self.walking.cast()) };
         let stopped = walking.walk.stopped.or_else(|| (status != 0).then(|| self.last_error()));
-        Ok(Walk { stopped, ..walking.walk })
+        let is_code = |pc| target.files.iter().any(|file| file.code.contains(&pc));
+        let is_signed = |frame: &Frame| !is_code(frame.pc) && is_code(target.arch.strip(frame.pc));
+        let is_misled = !walking.has_mask && walking.walk.frames.iter().any(is_signed);
+        let unclaimed = is_misled.then_some("this release cannot be told which bits authenticate");
+        Ok(Walk { stopped, unclaimed, ..walking.walk })
     }
 }
 
@@ -169,7 +188,11 @@ extern "C" fn memory_read(_: Handle, address: u64, result: *mut u64, argument: *
 }
 
 extern "C" fn set_initial_registers(thread: Handle, argument: *mut c_void) -> bool {
-    let Walking { api, target, registers, .. } = walking(argument);
+    let Walking { api, target, registers, has_mask, .. } = walking(argument);
+    let mask = !target.arch.strip(u64::MAX);
+    // SAFETY: the thread is the one that libdw has just passed. A release that has no mask refuses it.
+    *has_mask =
+        target.arch == Arch::Aarch64 && unsafe { (api.state_registers)(thread, MASK, 1, &raw const mask) };
     // SAFETY: the thread is the one that libdw has just passed.
     unsafe { (api.state_pc)(thread, registers.pc) };
     // On x86_64 and arm the pc has the next number.

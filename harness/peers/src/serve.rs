@@ -37,10 +37,7 @@ pub fn serve(name: &str) -> Result<(), Failure> {
                     walker.load(&target)?;
                 }
                 target.may_read = may_read;
-                let Walk { frames, stopped } = walker.walk(&target, registers)?;
-                // A Thumb or authentication bit in an answer is a matter of notation.
-                let frames = frames.iter().map(|it| Frame { pc: target.arch.strip(it.pc), ..*it }).collect();
-                Reply::Answer { number, frames, scopes: Vec::new(), stopped }
+                answer(number, target.arch, walker.walk(&target, registers)?)
             }
             other => {
                 has_changed |= matches!(other, Request::Module(_) | Request::Unload { .. });
@@ -53,6 +50,15 @@ pub fn serve(name: &str) -> Result<(), Failure> {
         };
         reply.send(&mut io::stdout().lock())?;
     }
+}
+
+fn answer(number: u64, arch: Arch, walk: Walk) -> Reply {
+    if let Some(why) = walk.unclaimed {
+        return Reply::Unclaimed { number, why: why.into() };
+    }
+    // A Thumb or authentication bit in an answer is a matter of notation.
+    let frames = walk.frames.iter().map(|frame| Frame { pc: arch.strip(frame.pc), ..*frame }).collect();
+    Reply::Answer { number, frames, scopes: Vec::new(), stopped: walk.stopped }
 }
 
 fn apply(request: Request<'_>, target: &mut Target) -> Result<(), Failure> {

@@ -1,13 +1,11 @@
 //! The stopped program, as far as framecheck has told of it.
 
 use std::cell::RefCell;
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::ops::Range;
 
 use framecheck_recording::protocol::{self, PAGE, Pages, Reply, Request};
 use framecheck_recording::{Arch, Memory, Module};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use object::{Object, ObjectSection, ObjectSegment};
 
 use crate::Failure;
@@ -82,11 +80,4 @@ impl Target {
         }
         self.pages.borrow().word(self.arch, address)
     }
-}
-
-/// A file that is gone once it is closed, however this process ends.
-pub(crate) fn file_of(bytes: &[u8]) -> io::Result<File> {
-    let mut file = File::from(memfd_create("framecheck", MFdFlags::MFD_CLOEXEC)?);
-    file.write_all(bytes)?;
-    Ok(file)
 }

@@ -43,6 +43,8 @@ pub(super) struct Ballot {
     chained: HashMap<u8, u32>,
     /// The places at which the return address had authentication bits.
     signed: HashMap<Place, u32>,
+    /// A bit for each register that the frame had set itself at some visit.
+    written: u32,
 }
 
 /// The registers that may chain frames.
@@ -120,6 +122,7 @@ impl Visit<'_> {
 impl Ballot {
     pub fn cast(&mut self, visit: &Visit<'_>) {
         self.visits += 1;
+        self.written |= visit.written;
         let arch = visit.stop.process.arch;
         let Some((caller, older)) = visit.caller else {
             return add(&mut self.places, [((RETURN_ADDRESS, Place::Lost), 1)]);
@@ -151,6 +154,7 @@ impl Ballot {
 
     pub fn merge(&mut self, other: &Self) {
         self.visits += other.visits;
+        self.written |= other.written;
         add(&mut self.cfa, other.cfa.clone());
         add(&mut self.places, other.places.clone());
         add(&mut self.chained, other.chained.clone());
@@ -174,7 +178,16 @@ impl Ballot {
             let is_chained = is_fp(base) && self.chained.get(&base) == Some(&self.visits);
             let (is_sum, is_sp) = (matches!(cfa, Cfa::Sum(..)), usize::from(base) == arch.sp());
             let usual = function.cfa.get(cfa).copied();
-            (**votes, is_sum && offset >= 0, is_chained, is_sp, is_fp(base), usual, Reverse(**cfa))
+            (
+                **votes,
+                is_sum && offset >= 0,
+                is_chained,
+                is_sp,
+                is_fp(base),
+                self.written >> base & 1,
+                usual,
+                Reverse(**cfa),
+            )
         };
         let cfa = self.cfa.iter().max_by_key(rank).map_or(Cfa::Sum(arch.sp() as u8, 0), |(cfa, _)| *cfa);
         let place = |wanted: u8| {

@@ -3,14 +3,15 @@
 //! A script inside it takes lines on its standard input, `program PATH` or `core PATH`. It
 //! answers in lines that start with a mark, which sets them apart from the debugger's own.
 
-use std::fs::File;
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::os::fd::AsRawFd;
-use std::process::{self, Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
 use framecheck_recording::{Arch, Frame, Registers, Segment, core_file};
+use tempfile::TempDir;
 
-use crate::target::{Target, file_of};
+use crate::target::Target;
 use crate::{Failure, MOST_FRAMES, Walk, Walker};
 
 const MARK: &str = "framecheck: ";
@@ -20,13 +21,9 @@ pub(crate) struct Debugger {
     requests: ChildStdin,
     replies: BufReader<ChildStdout>,
     version: String,
-    /// The debugger may read these at any time. It tells files apart by their paths, so none is
-    /// closed whose number could come again.
-    files: Vec<File>,
-}
-
-fn path_of(file: &File) -> String {
-    format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd())
+    /// lldb takes a file at a path that it knows for the one that it has cached, so each has a number.
+    folder: TempDir,
+    files: u64,
 }
 
 impl Debugger {
@@ -46,12 +43,12 @@ impl Debugger {
 
     /// `runs_python` is the debugger's command for a line of Python.
     fn start(mut command: Command, runs_python: &str, script: &str) -> Result<Self, Failure> {
-        let files = vec![file_of(include_bytes!("session.py"))?, file_of(script.as_bytes())?];
-        let (session, script) = (path_of(&files[0]), path_of(&files[1]));
-        command.arg(format!(
-            "{runs_python} import sys; session = sys.modules['session'] = type(sys)('session'); \
-             exec(open('{session}').read(), vars(session)); exec(open('{script}').read())"
-        ));
+        let folder = tempfile::tempdir()?;
+        fs::write(folder.path().join("session.py"), include_str!("session.py"))?;
+        fs::write(folder.path().join("walker.py"), script)?;
+        command
+            .arg(format!("{runs_python} import sys; sys.path.insert(0, '.'); import walker"))
+            .current_dir(&folder);
         // Neither may look for symbols elsewhere, and both warn about each core.
         command
             .env_remove("DEBUGINFOD_URLS")
@@ -61,7 +58,7 @@ impl Debugger {
         let mut process = command.spawn()?;
         let (requests, replies) = process.stdin.take().zip(process.stdout.take()).ok_or("it has no pipes")?;
         let replies = BufReader::new(replies);
-        let mut this = Self { process, requests, replies, version: String::new(), files };
+        let mut this = Self { process, requests, replies, version: String::new(), folder, files: 0 };
         this.version = this.reply().map_err(|error| format!("{error}; it needs its Python support"))?;
         Ok(this)
     }
@@ -75,9 +72,14 @@ impl Debugger {
         Err(format!("the debugger ended with {}", self.process.wait()?).into())
     }
 
-    fn ask(&mut self, request: &str, file: &File) -> Result<String, Failure> {
-        self.requests.write_all(format!("{request} {} {MOST_FRAMES}\n", path_of(file)).as_bytes())?;
-        self.reply()
+    /// Returns the file that it has made for `contents`, and the reply.
+    fn ask(&mut self, request: &str, contents: &[u8]) -> Result<(PathBuf, String), Failure> {
+        self.files += 1;
+        let name = format!("{request}-{}", self.files);
+        let path = self.folder.path().join(&name);
+        fs::write(&path, contents)?;
+        self.requests.write_all(format!("{request} {name} {MOST_FRAMES}\n").as_bytes())?;
+        Ok((path, self.reply()?))
     }
 }
 
@@ -98,21 +100,18 @@ impl Walker for Debugger {
     }
 
     fn load(&mut self, target: &Target) -> Result<(), Failure> {
-        let file = file_of(&target.files.first().ok_or("no file is loaded")?.module.file)?;
-        self.ask("program", &file)?;
-        self.files.push(file);
-        Ok(())
+        self.ask("program", &target.files.first().ok_or("no file is loaded")?.module.file).map(drop)
     }
 
     /// The code is in the program's file, and the tables read nothing but the stack.
     fn walk(&mut self, target: &Target, registers: &Registers) -> Result<Walk, Failure> {
         let program = &target.files.first().ok_or("no file is loaded")?.module;
         let stack: Vec<Segment> = target.pages.borrow().last_run().into_iter().collect();
-        let core = file_of(&core_file(target.arch, registers, program, &stack)?)?;
-        let reply = self.ask("core", &core)?;
+        let (core, reply) = self.ask("core", &core_file(target.arch, registers, program, &stack)?)?;
+        fs::remove_file(core)?;
         let (frames, why) = reply.split_once(';').ok_or("the debugger's script has failed")?;
         let numbers = frames.split_whitespace().map(str::parse).collect::<Result<Vec<u64>, _>>()?;
         let frames = numbers.as_chunks().0.iter().map(|&[pc, sp]| Frame { pc, sp }).collect();
-        Ok(Walk { frames, stopped: (!why.is_empty()).then(|| why.into()) })
+        Ok(Walk { frames, stopped: (!why.is_empty()).then(|| why.into()), unclaimed: None })
     }
 }

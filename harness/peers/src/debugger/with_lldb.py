@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import lldb
 from session import Found, serve
 
-debugger = lldb.debugger
+debugger = lldb.SBDebugger.Create()
 
 
 def load(path: str) -> None:
@@ -22,6 +22,8 @@ def walk(path: str) -> Iterator[Found]:
     while frame := thread.GetFrameAtIndex(index):
         yield frame.GetPC(), frame.GetSP()
         index += 1
+    # Earlier cores would stay in memory.
+    lldb.SBDebugger.MemoryPressureDetected()
 
 
 serve(debugger.GetVersionString().split()[2], load, walk)

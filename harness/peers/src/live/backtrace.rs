@@ -72,6 +72,6 @@ impl Local for Backtrace {
         // SAFETY: the buffer has that length. If the walk faults, that is its verdict.
         let count = unsafe { (self.backtrace)(self.pcs.as_mut_ptr(), self.pcs.len() as c_int) };
         let frames = self.pcs.iter().take(count.try_into().unwrap_or(0)).map(|pc| Frame { pc: *pc, sp: 0 });
-        Walk { frames: frames.collect(), stopped: None }
+        Walk { frames: frames.collect(), ..Walk::default() }
     }
 }

@@ -18,6 +18,8 @@ pub const PAGE: u64 = 4096;
 pub const LONGEST_REPLY: usize = 32 << 20;
 
 const HEADER: usize = 8;
+/// An answer's `has stopped`, if the stop is outside what the unwinder can be told.
+const UNCLAIMED: u64 = 2;
 
 /// What framecheck sends.
 #[derive(Clone, Copy)]
@@ -91,6 +93,8 @@ pub enum Reply {
     Claims { name: String, arches: Vec<Arch>, features: Features },
     /// The stack at a stop, and the reason if that is not all of it.
     Answer { number: u64, frames: Vec<Frame>, scopes: Vec<Scope>, stopped: Option<String> },
+    /// Its interface cannot express this stop, for this reason.
+    Unclaimed { number: u64, why: String },
     /// It wants the page that holds this address.
     Read(u64),
 }
@@ -186,6 +190,9 @@ impl Reply {
             function,
             position: (position != u64::MAX).then_some(position.cast_signed()),
         })?;
+        if has_stopped == UNCLAIMED {
+            return Ok(Self::Unclaimed { number, why: body.text() });
+        }
         Ok(Self::Answer { number, frames, scopes, stopped: (has_stopped != 0).then(|| body.text()) })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use super::{Features, HEADER, PAGE, Reply, Request, VERSION, Words, bit, fields, put};
+use super::{Features, HEADER, PAGE, Reply, Request, UNCLAIMED, VERSION, Words, bit, fields, put};
 use crate::{Arch, Module, Registers};
 
 /// Room for what a [`Request`] refers to.
@@ -101,6 +101,9 @@ impl Reply {
                     [frame, scope.function, scope.position.map_or(u64::MAX, i64::cast_unsigned)]
                 }));
                 put(&mut bytes, 102, &words, &[stopped.as_deref().unwrap_or_default().as_bytes()]);
+            }
+            Self::Unclaimed { number, why } => {
+                put(&mut bytes, 102, &[*number, UNCLAIMED, 0, 0], &[why.as_bytes()])
             }
             Self::Read(address) => put(&mut bytes, 103, &[*address], &[]),
         }

@@ -132,6 +132,10 @@ impl PlugIn {
                     self.lost = Duration::ZERO;
                     return Ok(self.answer(frames, &scopes, stopped));
                 }
+                (Ok(Reply::Unclaimed { number: given, why }), _) if given == number => {
+                    self.lost = Duration::ZERO;
+                    return Ok(Answer { end: End::Unclaimed(why), ..Answer::default() });
+                }
                 (Ok(Reply::Read(_)), Some(_)) if Instant::now() > deadline => break End::TimedOut,
                 (Ok(Reply::Read(address)), Some(memory)) => {
                     let mut changes = Vec::new();
@@ -139,7 +143,7 @@ impl PlugIn {
                     encode_changes(&changes, &mut self.child()?.outbox);
                     Request::Done.encode(&mut self.child()?.outbox);
                 }
-                (Ok(Reply::Answer { number: given, .. }), _) => {
+                (Ok(Reply::Answer { number: given, .. } | Reply::Unclaimed { number: given, .. }), _) => {
                     break garbled(format!("it answers stop {given}, not {number}"));
                 }
                 (Ok(Reply::Read(_)), None) => {
