@@ -309,7 +309,7 @@ impl Reply {
 
 fn is_claimed(claims: &Claims, is_call_site: bool, published: Option<&Published>) -> bool {
     (claims.every_instruction || is_call_site)
-        && published.is_none_or(|it| it.registers.is_some_and(|read| read & !claims.registers == 0))
+        && published.is_none_or(|it| it.can_be_walked(claims.all_registers))
 }
 
 /// A panic is the unwinder's crash, and the run goes on.

@@ -30,6 +30,8 @@ pub(super) struct Visit<'a> {
     pub registers: &'a Known,
     /// A bit for each register that it has set itself. Another may hold the right value only by chance.
     pub written: u32,
+    /// A bit for each register that may lead to the caller's stack pointer.
+    pub bases: u32,
     /// Its caller, and the registers with which that called.
     pub caller: Option<(Frame, &'a Known)>,
 }
@@ -39,7 +41,7 @@ pub(super) struct Ballot {
     visits: u32,
     cfa: HashMap<Cfa, u32>,
     places: HashMap<(u8, Place), u32>,
-    /// The visits at which each register pointed to the caller's value of itself.
+    /// The visits at which each register pointed to the caller's value of itself. Zero is no link in a chain.
     chained: HashMap<u8, u32>,
     /// The places at which the return address had authentication bits.
     signed: HashMap<Place, u32>,
@@ -73,14 +75,17 @@ fn add<K: Hash + Eq + Copy>(votes: &mut HashMap<K, u32>, others: impl IntoIterat
 
 impl Visit<'_> {
     /// The frame's words that may hold something of its caller's, with their addresses.
-    fn slots(&self, cfa: u64) -> Vec<(u64, u64)> {
+    fn slots(&self, cfa: u64, older: &Known) -> Vec<(u64, u64)> {
         let arch = self.stop.process.arch;
-        let (word, pointers) = (arch.word() as u64, frame_pointers(arch));
-        let centres = pointers.filter_map(|fp| self.registers[usize::from(fp)]).chain([self.sp, cfa]);
-        let near = |centre: u64| {
+        let word = arch.word() as u64;
+        let near = |(centre, end): (u64, u64)| {
             let start = (centre - centre % word).saturating_sub(REACH * word).max(self.sp);
-            (start..centre.saturating_add(REACH * word).min(cfa)).step_by(word as usize)
+            (start..centre.saturating_add(REACH * word).min(end)).step_by(word as usize)
         };
+        // An interpreter may build its frame record in space that its caller has reserved.
+        let pointers = frame_pointers(arch).map(usize::from).filter(|fp| self.registers[*fp] != older[*fp]);
+        let own = pointers.filter_map(|fp| self.registers[fp]).filter(|at| offset(*at, cfa).is_some());
+        let centres = own.map(|at| (at, cfa.max(at + 2 * word))).chain([(self.sp, cfa), (cfa, cfa)]);
         let mut addresses = Vec::from_iter(centres.flat_map(near));
         addresses.sort_unstable();
         addresses.dedup();
@@ -127,8 +132,11 @@ impl Ballot {
         let Some((caller, older)) = visit.caller else {
             return add(&mut self.places, [((RETURN_ADDRESS, Place::Lost), 1)]);
         };
-        let slots = visit.slots(caller.sp);
-        let sums = visit.known().filter_map(|(base, value)| Some(Cfa::Sum(base, offset(caller.sp, value)?)));
+        let slots = visit.slots(caller.sp, older);
+        let sums = visit
+            .known()
+            .filter(|(base, _)| visit.bases >> base & 1 == 1)
+            .filter_map(|(base, value)| Some(Cfa::Sum(base, offset(caller.sp, value)?)));
         let stored =
             slots.iter().filter(|(_, value)| *value == caller.sp).flat_map(|(at, _)| visit.relative(*at));
         add(
@@ -146,8 +154,8 @@ impl Ballot {
         {
             let places = visit.places(frame, Some(register), |value| value == wanted);
             add(&mut self.places, places.map(|(place, _)| ((register, place), 1)));
-            let is_chained =
-                visit.registers[usize::from(register)].is_some_and(|at| slots.contains(&(at, wanted)));
+            let is_chained = visit.registers[usize::from(register)]
+                .is_some_and(|at| wanted != 0 && slots.contains(&(at, wanted)));
             add(&mut self.chained, is_chained.then_some((register, 1)));
         }
     }
@@ -172,35 +180,23 @@ impl Ballot {
     /// The winner, with a place for each of `registers`, unless no visit could find the caller.
     /// `function` has the votes of all the addresses of the same function, and breaks ties.
     pub fn elect(&self, arch: Arch, registers: impl Iterator<Item = u8>, function: &Self) -> Option<Row> {
-        let is_fp = |register| frame_pointers(arch).any(|fp| fp == register);
-        let rank = |(cfa, votes): &(&Cfa, &u32)| {
-            let (Cfa::Sum(base, offset) | Cfa::Stored(base, offset)) = **cfa;
-            let is_chained = is_fp(base) && self.chained.get(&base) == Some(&self.visits);
-            let (is_sum, is_sp) = (matches!(cfa, Cfa::Sum(..)), usize::from(base) == arch.sp());
-            let usual = function.cfa.get(cfa).copied();
-            (
-                **votes,
-                is_sum && offset >= 0,
-                is_chained,
-                is_sp,
-                is_fp(base),
-                self.written >> base & 1,
-                usual,
-                Reverse(**cfa),
-            )
-        };
-        let cfa = self.cfa.iter().max_by_key(rank).map_or(Cfa::Sum(arch.sp() as u8, 0), |(cfa, _)| *cfa);
+        let cfa = self.elect_cfa(arch, function);
+        // Where a frame record would have the frame pointer, and the return address.
+        let record = [0, arch.word() as i32].map(|above| match cfa {
+            Cfa::Sum(base, offset) => is_fp(arch, base).then_some(Place::Slot(above - offset)),
+            Cfa::Stored(base, _) => is_fp(arch, base).then_some(Place::Stored(base, above)),
+        });
         let place = |wanted: u8| {
             let rank = |(key @ (_, place), votes): &(&(u8, Place), &u32)| {
-                let form = match (*place, cfa) {
-                    (Place::Stored(base, _), Cfa::Stored(anchor, _)) if base == anchor => 3,
+                let form = match place {
+                    _ if record.contains(&Some(*place)) => 3,
                     // A second stack pointer.
-                    (Place::Cfa, _) if !is_fp(wanted) => 3,
-                    (Place::Same | Place::Slot(_), _) => 2,
-                    (Place::Cfa, _) => 0,
+                    Place::Cfa if !is_fp(arch, wanted) => 3,
+                    Place::Same | Place::Slot(_) => 2,
+                    Place::Cfa => 0,
                     _ => 1,
                 };
-                (**votes, form, function.places.get(key).copied(), Reverse(*place))
+                (**votes, form, function.places.get(key).copied(), *place)
             };
             let votes = self.places.iter().filter(|((register, _), _)| *register == wanted);
             votes.max_by_key(rank).map(|((_, place), _)| *place)
@@ -216,4 +212,26 @@ impl Ballot {
             saved: saved.filter(|(_, place)| *place != Place::Same).collect(),
         })
     }
+
+    fn elect_cfa(&self, arch: Arch, function: &Self) -> Cfa {
+        let rank = |(cfa, votes): &(&Cfa, &u32)| {
+            let (Cfa::Sum(base, _) | Cfa::Stored(base, _)) = **cfa;
+            let is_chained = is_fp(arch, base) && self.chained.get(&base) == Some(&self.visits);
+            let form = match **cfa {
+                Cfa::Sum(_, 0..) if is_chained => 5,
+                Cfa::Sum(_, 0..) if usize::from(base) == arch.sp() => 4,
+                Cfa::Stored(..) if is_chained => 3,
+                Cfa::Sum(_, 0..) => 2,
+                Cfa::Stored(..) => 1,
+                Cfa::Sum(..) => 0,
+            };
+            let usual = function.cfa.get(cfa).copied();
+            (**votes, form, is_fp(arch, base), self.written >> base & 1, usual, Reverse(**cfa))
+        };
+        self.cfa.iter().max_by_key(rank).map_or(Cfa::Sum(arch.sp() as u8, 0), |(cfa, _)| *cfa)
+    }
+}
+
+fn is_fp(arch: Arch, register: u8) -> bool {
+    frame_pointers(arch).any(|fp| fp == register)
 }

@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
-use framecheck_recording::{Frame, Stop};
+use framecheck_recording::{Arch, Frame, Stop};
 use framecheck_trace::Seen;
 
 use super::Known;
-use super::ballot::Visit;
+use super::ballot::{Visit, frame_pointers};
+
+/// The stack pointer of code that has parked the machine's.
+const X15: u8 = 15;
 
 struct Suspended {
     frame: Frame,
@@ -21,11 +24,23 @@ pub(super) struct Callers {
     /// The running frame's registers, and a bit for each that it has set itself.
     registers: Known,
     written: u32,
+    /// The lower end of its stack.
+    sp: u64,
+    has_parked: bool,
 }
 
 /// A bit for each register that differs.
 fn differing(old: &Known, new: &Known) -> u32 {
     old.iter().zip(new).zip(0..).map(|((old, new), register)| u32::from(old != new) << register).sum()
+}
+
+/// A bit for each register that a callee has to preserve.
+fn preserved(arch: Arch) -> u32 {
+    match arch {
+        Arch::X86_64 => 0xf048,
+        Arch::Aarch64 => 0x3ff8_0000,
+        Arch::Arm => 0xff0,
+    }
 }
 
 impl Callers {
@@ -35,6 +50,12 @@ impl Callers {
         let (arch, now) = (stop.process.arch, stop.registers.general.map(Some));
         frames.reverse();
         self.written |= differing(&std::mem::replace(&mut self.registers, now), &now);
+        // A parked stack pointer says nothing of the frame.
+        let newest = frames.last().map_or(u64::MAX, |caller| caller.sp);
+        let own_sp = seen.own_sp.filter(|own| (stop.frame().sp + 1..=newest).contains(own));
+        self.has_parked |= own_sp.is_some();
+        self.sp = own_sp.unwrap_or(stop.frame().sp);
+        self.registers[arch.sp()].take_if(|_| own_sp.is_some());
         if let Some(resumed) = self.frames.last().filter(|it| it.frame == stop.frame()) {
             self.written = resumed.written & !differing(&resumed.registers, &now);
         }
@@ -68,20 +89,16 @@ impl Callers {
 
     /// The caller at `depth`, and its return address.
     pub fn suspended<'a>(&'a self, stop: &'a Stop<'a>, depth: usize) -> (u64, Visit<'a>) {
-        let Suspended { frame, registers, written } = &self.frames[depth];
-        (frame.pc, Visit { stop, sp: frame.sp, registers, written: *written, caller: self.caller_of(depth) })
+        let (Suspended { frame, registers, written }, arch) = (&self.frames[depth], stop.process.arch);
+        let pointers = frame_pointers(arch).chain([arch.sp() as u8]).chain(self.has_parked.then_some(X15));
+        let (bases, caller) = (pointers.fold(0, |mask, it| mask | 1 << it), self.caller_of(depth));
+        (frame.pc, Visit { stop, sp: frame.sp, registers, written: written & preserved(arch), bases, caller })
     }
 
     /// The newest frame.
-    pub fn running<'a>(&'a self, seen: &'a Seen<'a>) -> Visit<'a> {
-        let (stop, registers) = (&seen.stop, &self.registers);
-        Visit {
-            stop,
-            sp: stop.frame().sp,
-            registers,
-            written: self.written,
-            caller: self.caller_of(self.frames.len()),
-        }
+    pub fn running<'a>(&'a self, stop: &'a Stop<'a>) -> Visit<'a> {
+        let (registers, caller) = (&self.registers, self.caller_of(self.frames.len()));
+        Visit { stop, sp: self.sp, registers, written: self.written, bases: u32::MAX, caller }
     }
 }
 

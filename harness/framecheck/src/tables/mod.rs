@@ -29,6 +29,15 @@ pub(crate) struct Published {
     pub registers: Option<u32>,
 }
 
+impl Published {
+    /// Whether the rows lead to the true stack, by `all_registers` or else by those of a plain call.
+    pub fn can_be_walked(&self, all_registers: bool) -> bool {
+        let arch = self.process.arch;
+        let plain = [arch.sp(), arch.fp()].into_iter().chain(arch.link()).fold(0, |mask, it| mask | 1 << it);
+        self.registers.is_some_and(|read| all_registers || read & !plain == 0)
+    }
+}
+
 /// The tables for as long as no code changes.
 struct Edition {
     /// The index of its first stop.
@@ -72,7 +81,7 @@ impl Edition {
             used |= ballot::bases(row).fold(0, |mask, register| mask | 1 << register);
             address = caller.pc - 1;
         }
-        (row_at(address)?.return_address == Place::Lost).then_some(used | 1 << arch.sp())
+        (row_at(address)?.return_address == Place::Lost).then_some(used)
     }
 }
 

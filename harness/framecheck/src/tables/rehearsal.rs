@@ -64,7 +64,7 @@ impl Rehearsal<'_> {
             let (pc, visit) = self.callers.suspended(stop, depth);
             self.returned.entry(home_among(placed, pc - 1)).or_default().cast(&visit);
         }
-        let visit = self.callers.running(seen);
+        let visit = self.callers.running(stop);
         self.interrupted.entry(home_among(placed, stop.registers.pc)).or_default().cast(&visit);
         Ok(())
     }

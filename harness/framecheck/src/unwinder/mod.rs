@@ -97,8 +97,9 @@ pub struct Claims {
     /// It knows DWARF, and not the runtimes' formats. A case's module is then a file with an exact
     /// `.eh_frame` and symbols, and it is not asked where no such table can give the true stack.
     pub tables: bool,
-    /// A bit for each register that it can be given. It is not asked where those tables read another.
-    pub registers: u32,
+    /// If not, it follows only the stack pointer, the frame pointer and the link register. It is not
+    /// asked where those tables read another.
+    pub all_registers: bool,
 }
 
 impl Default for Claims {
@@ -110,7 +111,7 @@ impl Default for Claims {
             inlined: true,
             values: true,
             tables: false,
-            registers: u32::MAX,
+            all_registers: true,
         }
     }
 }

@@ -77,14 +77,16 @@ impl Unwinder for Framehop {
         Some(About { version: Self::VERSION.into(), given: Self::GIVEN.into() })
     }
 
-    /// It follows only the registers that its documentation names. Those of the two architectures
-    /// are claimed together, which no table tells apart: x6 and x7 hold arguments.
     fn claims(&self) -> Claims {
         let arches = vec![Arch::X86_64, Arch::Aarch64];
-        let registers =
-            arches.iter().flat_map(|arch| [Some(arch.sp()), Some(arch.fp()), arch.link()]).flatten();
-        let registers = registers.fold(0, |mask, register| mask | 1 << register);
-        Claims { arches, inlined: false, values: false, tables: true, registers, ..Claims::default() }
+        Claims {
+            arches,
+            inlined: false,
+            values: false,
+            tables: true,
+            all_registers: false,
+            ..Claims::default()
+        }
     }
 
     fn attach(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
