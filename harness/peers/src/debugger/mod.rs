@@ -21,6 +21,7 @@ pub(crate) struct Debugger {
     requests: ChildStdin,
     replies: BufReader<ChildStdout>,
     version: String,
+    arches: &'static [Arch],
     /// lldb takes a file at a path that it knows for the one that it has cached, so each has a number.
     folder: TempDir,
     files: u64,
@@ -31,18 +32,23 @@ impl Debugger {
         let program = which::which("gdb-multiarch").map_err(|error| format!("gdb-multiarch: {error}"))?;
         let mut command = Command::new(program);
         command.args(["-nx", "-batch", "-ex"]);
-        Self::start(command, "python", include_str!("with_gdb.py"))
+        Self::start(command, "python", include_str!("with_gdb.py"), &Arch::ALL)
     }
 
     pub fn lldb() -> Result<Self, Failure> {
         let program = which::which("lldb").or_else(|_| which::which("lldb-19"));
         let mut command = Command::new(program.map_err(|error| format!("lldb: {error}"))?);
         command.args(["--no-lldbinit", "--batch", "--one-line"]);
-        Self::start(command, "script", include_str!("with_lldb.py"))
+        Self::start(command, "script", include_str!("with_lldb.py"), &[Arch::X86_64])
     }
 
     /// `runs_python` is the debugger's command for a line of Python.
-    fn start(mut command: Command, runs_python: &str, script: &str) -> Result<Self, Failure> {
+    fn start(
+        mut command: Command,
+        runs_python: &str,
+        script: &str,
+        arches: &'static [Arch],
+    ) -> Result<Self, Failure> {
         let folder = tempfile::tempdir()?;
         fs::write(folder.path().join("session.py"), include_str!("session.py"))?;
         fs::write(folder.path().join("walker.py"), script)?;
@@ -58,7 +64,7 @@ impl Debugger {
         let mut process = command.spawn()?;
         let (requests, replies) = process.stdin.take().zip(process.stdout.take()).ok_or("it has no pipes")?;
         let replies = BufReader::new(replies);
-        let mut this = Self { process, requests, replies, version: String::new(), folder, files: 0 };
+        let mut this = Self { process, requests, replies, version: String::new(), arches, folder, files: 0 };
         this.version = this.reply().map_err(|error| format!("{error}; it needs its Python support"))?;
         Ok(this)
     }
@@ -96,7 +102,7 @@ impl Walker for Debugger {
     }
 
     fn arches(&self) -> &'static [Arch] {
-        &Arch::ALL
+        self.arches
     }
 
     fn load(&mut self, target: &Target) -> Result<(), Failure> {

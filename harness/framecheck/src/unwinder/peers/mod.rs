@@ -69,7 +69,7 @@ pub static PEERS: &[Peer] = &[
     },
     Peer {
         name: "lldb",
-        summary: "LLVM's debugger",
+        summary: "LLVM's debugger, on x86_64",
         packages: Some("lldb-19 and python3-lldb-19"),
         given: "an executable with `.eh_frame` and symbols; each stop as a core file",
         traces: false,
