@@ -8,6 +8,7 @@ use std::time::Duration;
 use framecheck_recording::{Arch, Memory, Registers, Segment};
 
 use crate::Error;
+use crate::ptrace::Ptrace;
 
 /// How long before the end of a wait CPU time starts to count.
 pub(crate) const BUSY_WINDOW: Duration = Duration::from_millis(300);
@@ -88,6 +89,10 @@ pub(crate) struct Mapping {
 /// ends the process and all that it started.
 pub(crate) trait Debugger: Memory {
     fn arch(&self) -> Arch;
+    /// Itself, unless the program is emulated.
+    fn native(&mut self) -> Option<&mut Ptrace> {
+        None
+    }
     /// The address at which the program's own code starts.
     fn entry(&self) -> Result<u64, Error>;
     /// The current thread's first stack pointer.

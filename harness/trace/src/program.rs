@@ -1,5 +1,6 @@
 //! Steps one thread of a real program.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::ops::ControlFlow;
@@ -12,11 +13,12 @@ use crate::debugger::{Debugger, Event, Leap};
 use crate::decode::Kind;
 use crate::fetched::Fetched;
 use crate::gdbstub::GdbStub;
+use crate::guest::Hosted;
 use crate::host::arch_of_file;
 use crate::loaded::Loaded;
 use crate::ptrace::Ptrace;
 use crate::truth::{Origin, Truth};
-use crate::{Ending, Era, Error, Visit, dart};
+use crate::{Ending, Era, Error, Guest, Visit, dart};
 
 /// The truth follows a program from its entry for this many instructions. If
 /// the trace starts within them, it knows every frame.
@@ -62,7 +64,20 @@ pub struct Launch {
 /// # Errors
 /// Fails if the program cannot be started or never gets to the start.
 pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, Vec<Era>), Error> {
-    let debugger = start(launch)?;
+    step_hosting(launch, None, visit)
+}
+
+/// As [`step_program`]. The program starts `guest`, which gets its signal after each stop's visit.
+///
+/// # Errors
+/// Also fails if the program is not native x86_64 code, or had no handler for the signal at any stop.
+pub fn step_hosting(
+    launch: &Launch,
+    guest: Option<&RefCell<dyn Guest>>,
+    visit: &mut Visit<'_>,
+) -> Result<(Ending, Vec<Era>), Error> {
+    let mut debugger = start(launch, guest.map(|guest| guest.borrow().environment()).unwrap_or_default())?;
+    let mut hosted = guest.map(|guest| Hosted::new(guest, &mut *debugger)).transpose()?;
     let arch = debugger.arch();
     let process = Process { record_kinds: launch.record_kinds.clone(), ..Process::new(arch) };
     let mut session = Session {
@@ -75,31 +90,28 @@ pub fn step_program(launch: &Launch, visit: &mut Visit<'_>) -> Result<(Ending, V
         leap: None,
         vdso_visits: HashMap::new(),
     };
-    match &launch.start {
-        Start::After(time) => {
-            if let Some(ending) = session.debugger.run_for(*time)? {
-                return Err(Error::EndedEarly(ending, "the wait was over".into()));
-            }
-            session.resynchronise()?;
-        }
-        Start::Main => session.reach(None)?,
-        Start::Function(name) => session.reach(Some(name))?,
-    }
+    session.go_to(&launch.start)?;
     let mut ending = None;
     for taken in 1..=launch.stops {
-        if session.observe(visit)?.is_break() || taken == launch.stops {
-            break;
+        if session.observe(visit)?.is_break() {
+            return Ok((Ending::Limit, session.truth.into_eras()));
         }
-        ending = session.step_to_stop()?;
+        if let Some(hosted) = &mut hosted {
+            ending = hosted.signal(&mut *session.debugger, session.truth.next_kind() == Kind::SystemCall)?;
+        }
+        if ending.is_none() && taken < launch.stops {
+            ending = session.step_to_stop()?;
+        }
         if ending.is_some() {
             break;
         }
     }
+    hosted.map_or(Ok(()), |hosted| hosted.finish(&mut *session.debugger, session.pending))?;
     Ok((ending.unwrap_or(Ending::Limit), session.truth.into_eras()))
 }
 
 /// Uses ptrace where it can step the program, and QEMU elsewhere.
-fn start(launch: &Launch) -> Result<Box<dyn Debugger>, Error> {
+fn start(launch: &Launch, environment: Vec<(&str, OsString)>) -> Result<Box<dyn Debugger>, Error> {
     let path = which::which(&launch.program).ok();
     let arch = path.as_deref().and_then(arch_of_file);
     let emulated =
@@ -108,7 +120,7 @@ fn start(launch: &Launch) -> Result<Box<dyn Debugger>, Error> {
     if let Some(debugger) = (arch != Some(Arch::HOST) || Arch::HOST == Arch::Arm).then(emulated).flatten() {
         return debugger;
     }
-    match Ptrace::start(Command::new(&launch.program).args(&launch.arguments)) {
+    match Ptrace::start(Command::new(&launch.program).args(&launch.arguments).envs(environment)) {
         // We are under QEMU ourselves, which has no ptrace.
         Err(Error::Start(name, error)) if error.raw_os_error() == Some(libc::ENOSYS) => {
             emulated().unwrap_or(Err(Error::Start(name, error)))
@@ -134,6 +146,17 @@ struct Session {
 impl Session {
     fn frame(&self) -> Frame {
         Frame { pc: self.registers.pc, sp: self.registers.general[self.debugger.arch().sp()] }
+    }
+
+    fn go_to(&mut self, start: &Start) -> Result<(), Error> {
+        match start {
+            Start::After(time) => match self.debugger.run_for(*time)? {
+                Some(ending) => Err(Error::EndedEarly(ending, "the wait was over".into())),
+                None => self.resynchronise(),
+            },
+            Start::Main => self.reach(None),
+            Start::Function(name) => self.reach(Some(name)),
+        }
     }
 
     fn observe(&mut self, visit: &mut Visit<'_>) -> Result<ControlFlow<()>, Error> {

@@ -4,6 +4,7 @@
 //! current one is ever held; the others get their signals and run on.
 
 mod attach;
+mod interrupt;
 pub(crate) mod requests;
 
 use std::collections::HashMap;
@@ -20,6 +21,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 pub use self::attach::{Attached, Thread};
+use self::interrupt::Watchdog;
 use self::requests::Status;
 use crate::debugger::{BUSY_WINDOW, Debugger, Event, Leap, Mapping, entry_in};
 use crate::error::Doing;
@@ -40,6 +42,7 @@ pub(crate) struct Ptrace {
     wanted: Vec<u64>,
     /// Other threads that have met them during a leap.
     held: Vec<Pid>,
+    watchdog: Watchdog,
 }
 
 impl Ptrace {
@@ -61,6 +64,7 @@ impl Ptrace {
             traps: HashMap::new(),
             wanted: Vec::new(),
             held: Vec::new(),
+            watchdog: Watchdog::default(),
         };
         let follow = Options::PTRACE_O_TRACECLONE
             | Options::PTRACE_O_TRACEFORK
@@ -227,6 +231,10 @@ impl Memory for Ptrace {
 impl Debugger for Ptrace {
     fn arch(&self) -> Arch {
         Arch::HOST
+    }
+
+    fn native(&mut self) -> Option<&mut Ptrace> {
+        Some(self)
     }
 
     fn entry(&self) -> Result<u64, Error> {

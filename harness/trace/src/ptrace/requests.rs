@@ -120,6 +120,25 @@ pub(crate) fn signal(task: Pid, signal: Signal) -> io::Result<()> {
     Ok(())
 }
 
+fn transfer_mask(task: Pid, mut mask: u64, write: bool) -> io::Result<u64> {
+    // libc has these two for only some targets.
+    const PTRACE_GETSIGMASK: u16 = 0x420a;
+    const PTRACE_SETSIGMASK: u16 = 0x420b;
+    let request = if write { PTRACE_SETSIGMASK } else { PTRACE_GETSIGMASK };
+    // SAFETY: the kernel touches no more of `mask` than its size.
+    Errno::result(unsafe { libc::ptrace(request.into(), task.as_raw(), size_of::<u64>(), &raw mut mask) })?;
+    Ok(mask)
+}
+
+/// The signals that `task` blocks. Bit 0 is signal 1.
+pub(super) fn signal_mask(task: Pid) -> io::Result<u64> {
+    transfer_mask(task, 0, false)
+}
+
+pub(super) fn set_signal_mask(task: Pid, mask: u64) -> io::Result<()> {
+    transfer_mask(task, mask, true).map(drop)
+}
+
 /// The kernel's `NT_PRSTATUS` register set, which is at most this long.
 type Words = [usize; 34];
 
@@ -132,6 +151,29 @@ fn transfer(task: Pid, words: &mut Words, write: bool) -> io::Result<usize> {
         libc::ptrace(request, task.as_raw(), libc::NT_PRSTATUS as usize, &raw mut vector)
     })?;
     Ok(vector.iov_len / size_of::<usize>())
+}
+
+/// A whole register set, which on x86_64 includes the system call that is under way.
+pub(super) struct State(Words);
+
+impl State {
+    pub fn of(task: Pid) -> io::Result<Self> {
+        let mut words = [0; _];
+        transfer(task, &mut words, false).map(|_| Self(words))
+    }
+
+    /// Returning from a handler has made the kernel forget what was left of an interrupted sleep,
+    /// so that starts again.
+    pub fn restore(mut self, task: Pid) -> io::Result<()> {
+        const ERESTART_RESTARTBLOCK: isize = 516;
+        const ERESTARTNOHAND: isize = 514;
+        let (result, number) = (10, 15);
+        let is_call = Arch::HOST == Arch::X86_64 && self.0[number].cast_signed() >= 0;
+        if is_call && self.0[result].cast_signed() == -ERESTART_RESTARTBLOCK {
+            self.0[result] = (-ERESTARTNOHAND).cast_unsigned();
+        }
+        transfer(task, &mut self.0, true).map(drop)
+    }
 }
 
 /// Where the register set has the pc, the status and each general register, and

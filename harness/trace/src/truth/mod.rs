@@ -23,6 +23,7 @@ use self::damage::Damage;
 use self::dart::Dart;
 pub use self::event::Event;
 use self::jvm::Jvm;
+pub use self::jvm::{JavaFrame, JavaFrames};
 use self::published::Published;
 use self::pypy::PyPy;
 use self::signal::Saved;

@@ -77,8 +77,8 @@ impl Piece {
 
 /// A field's offset, or a static one's address, and whether it is a pointer.
 #[derive(Clone, Copy)]
-struct Field {
-    offset: u64,
+pub(super) struct Field {
+    pub offset: u64,
     size: usize,
     is_pointer: bool,
 }
@@ -142,7 +142,7 @@ fn text(memory: &dyn Memory, address: u64) -> Option<String> {
 
 /// Every field of the JVM in `module`, and each type with its size as an offset. It
 /// is `None` for another file, and until the JVM has filled in its tables.
-fn exported(module: &Module, stop: &Stop<'_>) -> Option<HashMap<String, Field>> {
+pub(super) fn exported(module: &Module, stop: &Stop<'_>) -> Option<HashMap<String, Field>> {
     let (arch, file) = (stop.process.arch, object::File::parse(&*module.file).ok()?);
     let word = |address| stop.memory.word(arch, address);
     let variables: HashMap<_, _> = (file.dynamic_symbols().chain(file.symbols()))

@@ -6,11 +6,14 @@
 
 mod code_map;
 mod continuation;
+mod java_frames;
+mod method_names;
 mod rebuild;
 
 use framecheck_recording::{Arch, Frame, Stop};
 
 use self::code_map::{CodeMap, Kind as Code, Piece, Purpose};
+pub use self::java_frames::{JavaFrame, JavaFrames};
 use self::rebuild::Rebuild;
 use super::{Confirmed, Event, Stack, Step, Truth};
 use crate::Error;
