@@ -4,11 +4,11 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use framecheck_recording::Process;
-use framecheck_trace::{Ending, Handover, Launch, step_program};
+use framecheck_trace::{Ending, Handover, JavaFrames, Launch, Seen, step_hosting};
 use object::Object;
 
 use crate::judge::{Judge, Subject};
-use crate::unwinder::{Logical, Unwinder};
+use crate::unwinder::{Hosting, Logical, Unwinder};
 use crate::{Error, Outcome};
 
 /// Steps a program and grades `unwinders` on its stacks. `on_stop` is
@@ -23,14 +23,19 @@ pub fn run_program(
     unwinders: &mut [Box<dyn Unwinder>],
     on_stop: &dyn Fn(),
 ) -> Result<(Ending, Vec<Outcome>), Error> {
-    let (mut judge, mut failure) = (Judge::new(unwinders, Handover::HINDSIGHT), None);
-    let (ending, eras) = step_program(launch, &mut |seen| {
+    let (hosting, mut java) = (hosting(unwinders)?, None);
+    let guest = hosting.as_ref().map(|hosting| &*hosting.guest);
+    let answers_late = guest.is_some_and(|guest| guest.borrow().writes_at_exit());
+    let patience = if answers_late { usize::MAX } else { Handover::HINDSIGHT };
+    let (mut judge, mut failure) = (Judge::new(unwinders, patience), None);
+    let (ending, eras) = step_hosting(launch, guest, &mut |seen| {
         on_stop();
         // A real program has no witness of its logical frames, unless it publishes them.
         if judge.process().is_none() && seen.path.is_none() {
             judge.unwinders.iter_mut().for_each(|unwinder| unwinder.frames_only());
         }
-        failure = judge.hear(&seen, Logical::default(), None).err();
+        let logical = witness(hosting.as_ref(), &mut java, &seen);
+        failure = logical.and_then(|logical| judge.hear(&seen, logical, None)).err();
         if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
     failure.map_or(Ok(()), Err)?;
@@ -49,6 +54,32 @@ pub fn run_program(
             .map(|(outcome, _)| Outcome { traced: true, stepped: stepped.clone(), ..outcome })
             .collect(),
     ))
+}
+
+fn hosting(unwinders: &[Box<dyn Unwinder>]) -> Result<Option<Hosting>, Error> {
+    let mut all = unwinders.iter().filter_map(|unwinder| unwinder.hosting());
+    match (all.next(), all.next()) {
+        (first, None) => Ok(first),
+        _ => Err(Error::Input("a trace can grade only one profiler, since each takes SIGPROF".into())),
+    }
+}
+
+/// The true Java frames, if a profiler names them. `java` follows them from stop to stop.
+fn witness(
+    hosting: Option<&Hosting>,
+    java: &mut Option<JavaFrames>,
+    seen: &Seen<'_>,
+) -> Result<Logical, Error> {
+    if let Some(hosting) = hosting.filter(|hosting| hosting.names_methods && java.is_none()) {
+        *java = Some(JavaFrames::find(&seen.stop)?.ok_or_else(|| {
+            let guest = hosting.guest.borrow();
+            Error::Input(format!(
+                "{} needs a HotSpot JVM that has started by the first stop; use --after",
+                guest.name()
+            ))
+        })?);
+    }
+    Ok(Logical { java: java.as_mut().map(|java| java.observe(seen)), ..Logical::default() })
 }
 
 fn runtime_of(process: &Process) -> &'static str {

@@ -1,7 +1,7 @@
 //! `framecheck list`.
 
 use clap::{Args, ValueEnum};
-use framecheck::unwinder::{PEERS, UNWINDERS};
+use framecheck::unwinder::{PEERS, Profiler, UNWINDERS};
 use framecheck::{Error, built_in_cases};
 use framecheck_recording::Arch;
 use framecheck_synth::{DIALECTS, Dialect};
@@ -27,7 +27,7 @@ impl List {
             What::Runtimes => DIALECTS.chunk_by(|a, b| a.runtime == b.runtime).map(runtime).collect(),
             What::Unwinders => {
                 let own = UNWINDERS.iter().map(|it| (it.name, it.summary));
-                let all = own.chain(PEERS.iter().map(|it| (it.name, it.summary)));
+                let all = own.chain(PEERS.iter().map(|it| (it.name, it.summary))).chain(Profiler::LISTED);
                 all.map(|(name, summary)| (name.into(), summary.into())).collect()
             }
         };

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use framecheck::unwinder::{PEERS, Peer, PlugIn, Registered, UNWINDERS, Unwinder};
+use framecheck::unwinder::{PEERS, Peer, PlugIn, Profiler, Registered, UNWINDERS, Unwinder};
 use framecheck::{Error, Outcome, dialects_named};
 use framecheck_recording::{Arch, RecordKind};
 use framecheck_synth::{DIALECTS, Dialect};
@@ -47,6 +47,7 @@ impl Cells {
 pub enum Choice {
     BuiltIn(&'static Registered),
     Peer(&'static Peer),
+    Profiler(Profiler),
     Command(String),
 }
 
@@ -54,12 +55,16 @@ impl FromStr for Choice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(profiler) = Profiler::named(text) {
+            return Ok(Self::Profiler(profiler));
+        }
         let built_in = UNWINDERS.iter().find(|unwinder| unwinder.name == text).map(Self::BuiltIn);
         let known = built_in.or(PEERS.iter().find(|peer| peer.name == text).map(Self::Peer));
         known.or_else(|| Some(Self::Command(text.strip_prefix("exec:")?.into()))).ok_or_else(|| {
             let names: Vec<_> =
                 UNWINDERS.iter().map(|it| it.name).chain(PEERS.iter().map(|it| it.name)).collect();
-            format!("expected one of: {}, exec:COMMAND", names.join(", "))
+            let profilers = Profiler::LISTED.map(|(name, _)| name).join(", ");
+            format!("expected one of: {}, {profilers}, exec:COMMAND", names.join(", "))
         })
     }
 }
@@ -69,6 +74,7 @@ impl fmt::Display for Choice {
         match self {
             Self::BuiltIn(unwinder) => f.write_str(unwinder.name),
             Self::Peer(peer) => f.write_str(peer.name),
+            Self::Profiler(profiler) => profiler.fmt(f),
             Self::Command(command) => write!(f, "exec:{command}"),
         }
     }
@@ -90,7 +96,7 @@ pub struct Grading {
     /// An unwinder from `list unwinders`, or exec:COMMAND for a plug-in (repeatable)
     #[arg(long, value_name = "NAME", default_value = "core")]
     unwinder: Vec<Choice>,
-    /// The time that a plug-in may take for one stop
+    /// The time that a plug-in or a profiler may take for one stop
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     timeout: Duration,
     /// How each unwinder that has been made was chosen, by its own name.
@@ -109,6 +115,7 @@ impl Grading {
             let unwinder = match choice {
                 Choice::BuiltIn(unwinder) => (unwinder.make)(),
                 Choice::Peer(peer) => peer.start(&this_program()?, self.timeout)?,
+                Choice::Profiler(profiler) => profiler.start(self.timeout)?,
                 Choice::Command(command) => Box::new(PlugIn::start(command, self.timeout)?),
             };
             if let Some((name, other)) = chosen.iter().find(|(name, _)| name == unwinder.name()) {

@@ -6,6 +6,7 @@ use framecheck_recording::Frame;
 use framecheck_trace::{Base, Confirmed, Era, Stack};
 
 use super::Verdict;
+use super::java::Older;
 use crate::unwinder::{Answer, End};
 
 /// What an answer says of the frames that are older than the trace.
@@ -86,12 +87,15 @@ pub(super) struct Hindsight<'a> {
     usual: HashMap<usize, &'a [Frame]>,
     /// The eras whose usual account was also given beneath a caller that was compared.
     backed: HashSet<usize>,
+    /// For answers that name Java methods.
+    pub java: Older,
 }
 
 impl<'a> Hindsight<'a> {
     /// `claims` come with the number of stops at which each was made.
     pub fn new(eras: &'a [Era], claims: impl Iterator<Item = (&'a Claim, u64)>) -> Self {
-        let mut hindsight = Self { eras, usual: HashMap::new(), backed: HashSet::new() };
+        let mut hindsight =
+            Self { eras, usual: HashMap::new(), backed: HashSet::new(), java: Older::default() };
         let mut backed = HashSet::new();
         let mut votes: HashMap<(usize, &[Frame]), u64> = HashMap::new();
         for (claim, stops) in

@@ -1,11 +1,12 @@
 //! Puts a failed stop into words.
 
 use super::compare::Hindsight;
+use super::java::{self, Pair};
 use super::outcome::{Aspect, Comparison};
 use super::panel::{Moment, carried};
 use super::path;
 use crate::names::{Names, printable};
-use crate::unwinder::{Answer, End, Scope};
+use crate::unwinder::{Answer, End, JavaFrame, Scope};
 use framecheck_recording::Frame;
 
 /// Items that are shown before the first difference, and from it on.
@@ -25,11 +26,10 @@ impl Describer<'_> {
     pub fn comparison(&self, aspect: Aspect, moment: &Moment, answer: &Answer) -> Comparison {
         let given = answer.logical.clone().unwrap_or_default();
         match aspect {
+            Aspect::Frames if let Some(pair) = Pair::of(moment, answer) => self.java(&pair, &answer.end),
             Aspect::Frames => self.frames(moment, answer),
             Aspect::Inlined if let Some(truth) = &moment.path => {
-                let expected: Vec<_> =
-                    truth.activations.iter().map(|activation| activation.function).collect();
-                let actual = path::visible(truth, &given.path.unwrap_or_default());
+                let (expected, actual) = (path::whole(truth, &given), path::visible(truth, &given));
                 window(&expected, &actual, ["(no more)"; 2], |_, &function| {
                     scope_text(&Scope { function, position: None }, self.functions)
                 })
@@ -48,6 +48,37 @@ impl Describer<'_> {
                 })
             }
         }
+    }
+
+    fn java(&self, pair: &Pair, end: &End) -> Comparison {
+        let mut expected = Vec::new();
+        for frame in self.hindsight.java.expected(pair) {
+            // What the truth allows is not to show as the difference.
+            match pair.given.get(expected.len()).filter(|it| it.method.is_some() && java::matches(&frame, it))
+            {
+                Some(given) => expected.push(given.clone()),
+                None if frame.is_optional => {}
+                None => expected.push(frame),
+            }
+        }
+        let end = if let End::Stopped(why) = end {
+            format!("(stopped: {})", printable(why))
+        } else {
+            "(no more)".into()
+        };
+        window(
+            &expected,
+            &pair.given,
+            ["(no more)", &end],
+            |_, JavaFrame { method, is_compiled, is_optional }| {
+                let tier = if *is_compiled { "" } else { " (interpreted)" };
+                match method {
+                    Some(method) => printable(method) + tier,
+                    None if *is_optional => "unknown".into(),
+                    None => format!("a method{tier}"),
+                }
+            },
+        )
     }
 
     fn frames(&self, moment: &Moment, answer: &Answer) -> Comparison {

@@ -2,6 +2,7 @@
 
 mod compare;
 mod describe;
+mod java;
 mod oracle;
 mod outcome;
 mod panel;

@@ -286,6 +286,6 @@ impl Outcome {
 
     /// Whether any stop could be judged.
     pub fn judged_any(&self) -> bool {
-        self.frames.exact + self.frames.failed() > 0
+        self.frames.exact + self.frames.failed() + self.inlined.exact + self.inlined.wrong > 0
     }
 }

@@ -8,6 +8,7 @@ use framecheck_recording::{CallPath, Frame};
 use framecheck_trace::{Era, Stack};
 
 use super::compare::{Claim, Finding, Hindsight, compare};
+use super::java::{Older, Pair};
 use super::{Aspect, LogicalCounts, Verdict, path};
 use crate::unwinder::{Answer, Claims, End, Logical};
 
@@ -69,6 +70,9 @@ pub(super) struct Panel {
     pub groups: HashMap<(u64, Aspect, Verdict), Group>,
     /// By claim, then by instruction.
     open: HashMap<Claim, HashMap<u64, Group>>,
+    /// The same for answers that name Java methods.
+    named: HashMap<Pair, HashMap<u64, Group>>,
+    older: Older,
     pub inlined: LogicalCounts,
     pub values: LogicalCounts,
     pub partial: u64,
@@ -81,15 +85,37 @@ impl Panel {
 
     /// Counts a stop at which the unwinder was not asked.
     pub fn pass_over(&mut self, moment: &Moment) {
+        self.count_unclaimed(moment, None);
+    }
+
+    fn count_unclaimed(&mut self, moment: &Moment, inlined: Option<bool>) {
         let group = self.groups.entry((moment.site, Aspect::Frames, Verdict::Unclaimed));
         group.or_insert(Group { stops: 0, first: None }).stops += 1;
-        self.inlined.add(None);
+        self.inlined.add(inlined);
         self.values.add(None);
     }
 
+    /// Takes an answer that has no machine frames, and may have a call path.
+    fn judge_path_alone(&mut self, moment: &Rc<Moment>, answer: Answer) {
+        let given = answer.logical.as_ref().filter(|given| given.path.is_some());
+        let inlined = moment.path.as_ref().zip(given).and_then(|(truth, given)| path::agrees(truth, given));
+        self.count_unclaimed(moment, inlined);
+        if inlined == Some(false) {
+            let first = || Group { stops: 0, first: Some(Rc::new((moment.clone(), answer))) };
+            self.groups.entry((moment.site, Aspect::Inlined, Verdict::Wrong)).or_insert_with(first).stops +=
+                1;
+        }
+    }
+
     pub fn judge(&mut self, moment: &Rc<Moment>, mut answer: Answer) {
+        self.older.learn(moment);
         if matches!(answer.end, End::Unclaimed(_)) {
-            return self.pass_over(moment);
+            return self.judge_path_alone(moment, answer);
+        } else if let Some(pair) = Pair::of(moment, &answer) {
+            let first = || Group { stops: 0, first: Some(Rc::new((moment.clone(), answer))) };
+            self.named.entry(pair).or_default().entry(moment.site).or_insert_with(first).stops += 1;
+            self.inlined.add(None);
+            return self.values.add(None);
         }
         // Where a runtime has a stack pointer of its own, the newest frame may give either.
         if let Some(newest) = answer.frames.first_mut().filter(|frame| Some(frame.sp) == moment.own_sp) {
@@ -113,7 +139,7 @@ impl Panel {
             // An open finding is right as far as the trace has seen frames built, and so as far as the path goes.
             Some(truth) => (answer.logical.as_ref())
                 .filter(|_| matches!(finding, Finding::Settled(Verdict::Exact) | Finding::Open(_)))
-                .and_then(|given| path::agrees(truth, given.path.as_deref().unwrap_or_default())),
+                .and_then(|given| path::agrees(truth, given)),
             None => given.and_then(|given| agrees(&moment.logical.scopes, &given.scopes)),
         };
         let inlined = inlined.filter(|_| self.claims.inlined);
@@ -146,11 +172,15 @@ impl Panel {
     /// Settles what needed hindsight, and hands that to `report`.
     pub fn close<T>(mut self, eras: &[Era], report: impl FnOnce(&Self, &Hindsight<'_>) -> T) -> T {
         let open = std::mem::take(&mut self.open);
-        let votes =
-            open.iter().map(|(claim, groups)| (claim, groups.values().map(|group| group.stops).sum()));
-        let hindsight = Hindsight::new(eras, votes);
-        for (claim, groups) in &open {
-            let (verdict, is_partial) = hindsight.settle(claim);
+        let stops_in = |groups: &HashMap<u64, Group>| groups.values().map(|group| group.stops).sum();
+        let votes = open.iter().map(|(claim, groups)| (claim, stops_in(groups)));
+        let mut hindsight = Hindsight::new(eras, votes);
+        let named = std::mem::take(&mut self.named);
+        hindsight.java = std::mem::take(&mut self.older);
+        hindsight.java.vote(named.iter().map(|(pair, groups)| (pair, stops_in(groups))));
+        let by_address = open.iter().map(|(claim, groups)| (hindsight.settle(claim), groups));
+        let by_name = named.iter().map(|(pair, groups)| (hindsight.java.settle(pair, eras), groups));
+        for ((verdict, is_partial), groups) in by_address.chain(by_name) {
             for (pc, group) in groups {
                 let settled = self
                     .groups

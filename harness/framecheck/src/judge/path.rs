@@ -1,22 +1,35 @@
 //! Compares an answer's flat logical stack with the truth.
 //!
 //! The truth is a [`CallPath`], which comes to [`Judge::hear`](super::Judge::hear) in
-//! [`Seen::path`](framecheck_trace::Seen::path). The answer is [`Logical::path`](crate::unwinder::Logical::path).
+//! [`Seen::path`](framecheck_trace::Seen::path). The answer is [`Logical::path`].
 
 use framecheck_recording::{Activation, CallPath};
 
-use crate::unwinder::Called;
+use crate::unwinder::Logical;
 
 /// The functions of `given` that `truth` can see, newest first.
-pub(super) fn visible(truth: &CallPath, given: &[Called]) -> Vec<u64> {
-    let functions = given.iter().map(|called| called.function);
-    functions.filter(|function| truth.visible.as_ref().is_none_or(|all| all.contains(function))).collect()
+pub(super) fn visible(truth: &CallPath, given: &Logical) -> Vec<u64> {
+    let functions = given.path.iter().flatten().map(|called| called.function);
+    read_as(given, functions.filter(|it| truth.visible.as_ref().is_none_or(|all| all.contains(it))))
+}
+
+/// The functions of `truth`, as `given` would list them.
+pub(super) fn whole(truth: &CallPath, given: &Logical) -> Vec<u64> {
+    read_as(given, truth.activations.iter().map(|activation| activation.function))
+}
+
+fn read_as(given: &Logical, functions: impl Iterator<Item = u64>) -> Vec<u64> {
+    let mut functions: Vec<_> = functions.collect();
+    if given.is_path_merged {
+        functions.dedup();
+    }
+    functions
 }
 
 /// Whether `given` is right. An answer that lacks only what the metadata may lack is
 /// neither right nor wrong, and nor is one whose newest function was never seen to start.
-pub(super) fn agrees(truth: &CallPath, given: &[Called]) -> Option<bool> {
-    let given = visible(truth, given);
+pub(super) fn agrees(truth: &CallPath, given: &Logical) -> Option<bool> {
+    let (is_merged, whole, given) = (given.is_path_merged, whole(truth, given), visible(truth, given));
     let entering = truth.entering.as_ref().map_or(Some(None), |cell| cell.get().copied());
     let without_newest = given.split_first().and_then(|(newest, older)| {
         let is_changing = [truth.leaving, entering.flatten()].contains(&Some(*newest));
@@ -24,24 +37,26 @@ pub(super) fn agrees(truth: &CallPath, given: &[Called]) -> Option<bool> {
             .then_some((older, is_changing))
     });
     let readings = || [(&given[..], true)].into_iter().chain(without_newest);
-    let whole = || truth.activations.iter().map(|activation| &activation.function);
-    if readings().any(|(functions, is_known)| is_known && whole().eq(functions)) {
+    if readings().any(|(functions, is_known)| is_known && whole == functions) {
         return Some(true);
     }
-    readings().all(|(functions, _)| !fits(&truth.activations, functions)).then_some(false)
+    readings().all(|(functions, _)| !fits(&truth.activations, functions, is_merged)).then_some(false)
 }
 
 /// Whether `given` is `activations`, less the newest of any run that is not carried.
-fn fits(activations: &[Activation], given: &[u64]) -> bool {
+fn fits(activations: &[Activation], given: &[u64], is_merged: bool) -> bool {
+    // What is left of `given` once the next newer function has been matched.
+    let take = |left: usize, function: u64| {
+        let is_repeat = is_merged && given.get(left) == Some(&function);
+        if is_repeat { Some(left) } else { left.checked_sub(1).filter(|left| given[*left] == function) }
+    };
     // How much of `given` may be left to match. Recursion can allow several readings.
     let mut lefts = vec![given.len()];
     for run in activations.chunk_by(|a, b| a.uncarried == b.uncarried).rev() {
         let rests = lefts.iter().flat_map(|&left| {
-            let pairs = run.iter().rev().zip(given[..left].iter().rev());
-            let matched =
-                pairs.take_while(|(activation, function)| activation.function == **function).count();
+            let mut newer = run.iter().rev();
             let fewest = if run[0].uncarried.is_some() { 0 } else { run.len() };
-            (fewest..=matched).map(move |taken| left - taken)
+            std::iter::successors(Some(left), move |left| take(*left, newer.next()?.function)).skip(fewest)
         });
         lefts = rests.collect();
         lefts.sort_unstable();
@@ -56,15 +71,30 @@ mod tests {
     use std::rc::Rc;
 
     use super::*;
+    use crate::unwinder::Called;
 
     fn truth(activations: &[(u64, Option<usize>)]) -> CallPath {
         let activations = activations.iter().map(|&(function, uncarried)| Activation { function, uncarried });
         CallPath { activations: activations.collect(), ..CallPath::default() }
     }
 
+    fn given(functions: &[u64]) -> Logical {
+        let path = functions.iter().map(|&function| Called { function, frame: None }).collect();
+        Logical { path: Some(path), ..Logical::default() }
+    }
+
     fn judge(truth: &CallPath, functions: &[u64]) -> Option<bool> {
-        let given: Vec<_> = functions.iter().map(|&function| Called { function, frame: None }).collect();
-        agrees(truth, &given)
+        agrees(truth, &given(functions))
+    }
+
+    #[test]
+    fn a_merged_path_may_repeat_a_function_but_not_a_chain() {
+        let truth = truth(&[(12, Some(1)), (8, None), (8, None), (4, None)]);
+        let answers = [&[12, 8, 4, 4][..], &[8, 8, 8, 4], &[12, 8, 12, 8, 4], &[12, 4]];
+        assert_eq!(
+            answers.map(|it| agrees(&truth, &Logical { is_path_merged: true, ..given(it) })),
+            [Some(true), None, Some(false), Some(false)]
+        );
     }
 
     #[test]

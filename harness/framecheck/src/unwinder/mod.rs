@@ -5,8 +5,10 @@ mod core;
 mod frame_pointer;
 mod peers;
 mod plug_in;
+mod profilers;
 
 pub use framecheck_recording::{Arch, Frame, Memory, Module, Process, Registers, Stop};
+pub use framecheck_trace::JavaFrame;
 use serde::{Deserialize, Serialize};
 
 use self::arm_heuristic::ArmHeuristic;
@@ -15,6 +17,7 @@ use self::frame_pointer::FramePointer;
 
 pub use self::peers::{PEERS, Peer};
 pub use self::plug_in::PlugIn;
+pub use self::profilers::{Hosting, Profiler};
 use crate::Error;
 
 /// No answer needs more frames than this. An unwinder that finds more is in a
@@ -34,6 +37,11 @@ pub trait Unwinder {
     /// What it is to be judged on. By default, that is everything.
     fn claims(&self) -> Claims {
         Claims::default()
+    }
+
+    /// What a trace must do for it, if it is a [`Profiler`].
+    fn hosting(&self) -> Option<Hosting> {
+        None
     }
 
     /// Called ahead of the first stop, and of each at which the loaded files have changed.
@@ -154,6 +162,11 @@ pub struct Logical {
     pub path: Option<Vec<Called>>,
     /// The metadata may have left some of those out.
     pub is_path_in_doubt: bool,
+    /// Equal neighbours among those are to be read as one, so the depth of a recursion is not judged.
+    pub is_path_merged: bool,
+    /// From a profiler that gives no addresses: the Java method of each machine frame that has one,
+    /// newest first. It then stands in for [`Answer::frames`].
+    pub java: Option<Vec<Option<JavaFrame>>>,
 }
 
 /// One function of a [`Logical::path`].

@@ -9,6 +9,7 @@ mod inline_records;
 mod java;
 mod jdk;
 mod plug_ins;
+mod profilers;
 mod programs;
 mod pypy;
 mod pypy_stack;
@@ -31,5 +32,6 @@ fn main() {
     pypy::add(&mut trials);
     pypy_stack::add(&mut trials);
     plug_ins::add(&mut trials);
+    profilers::add(&mut trials);
     trials.run()
 }
