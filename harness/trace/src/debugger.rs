@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use framecheck_recording::{Arch, Memory, Registers, Segment};
+use nix::unistd::Pid;
 
 use crate::Error;
 use crate::ptrace::Ptrace;
@@ -93,6 +94,8 @@ pub(crate) trait Debugger: Memory {
     fn native(&mut self) -> Option<&mut Ptrace> {
         None
     }
+    /// The task of this machine that runs the current thread.
+    fn task(&self) -> Pid;
     /// The address at which the program's own code starts.
     fn entry(&self) -> Result<u64, Error>;
     /// The current thread's first stack pointer.

@@ -16,6 +16,7 @@ use crate::error::Doing;
 use crate::fetched::Fetched;
 use crate::gdbstub::GdbStub;
 use crate::host::emulator;
+use crate::lockstep::Lockstep;
 use crate::poison::{self, Reaper};
 use crate::ptrace::Ptrace;
 use crate::truth::Truth;
@@ -101,7 +102,10 @@ fn run_under(debugger: &mut dyn Debugger, image: &Image, sink: &mut Sink<'_>) ->
     };
     poison(debugger, image.stack.clone())?;
     debugger.set_registers(&image.start)?;
+    let mut lockstep = Lockstep::default();
     loop {
+        // No image looks at its CPUs, or starts a thread.
+        lockstep.prepare(debugger.task(), false);
         let registers = debugger.registers()?;
         let dead = reaper.dead(&registers, debugger);
         poison(debugger, dead)?;

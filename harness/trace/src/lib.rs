@@ -18,6 +18,7 @@ mod host;
 mod image;
 mod in_process;
 mod loaded;
+mod lockstep;
 mod poison;
 mod procfs;
 mod program;

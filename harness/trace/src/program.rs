@@ -16,6 +16,7 @@ use crate::gdbstub::GdbStub;
 use crate::guest::Hosted;
 use crate::host::arch_of_file;
 use crate::loaded::Loaded;
+use crate::lockstep::Lockstep;
 use crate::ptrace::Ptrace;
 use crate::truth::{Origin, Truth};
 use crate::{Ending, Era, Error, Guest, Visit, dart};
@@ -91,7 +92,7 @@ pub fn step_hosting(
         vdso_visits: HashMap::new(),
     };
     session.go_to(&launch.start)?;
-    let mut ending = None;
+    let (mut ending, mut lockstep) = (None, Lockstep::default());
     for taken in 1..=launch.stops {
         if session.observe(visit)?.is_break() {
             return Ok((Ending::Limit, session.truth.into_eras()));
@@ -100,12 +101,14 @@ pub fn step_hosting(
             ending = hosted.signal(&mut *session.debugger, session.truth.next_kind() == Kind::SystemCall)?;
         }
         if ending.is_none() && taken < launch.stops {
+            lockstep.prepare(session.debugger.task(), session.truth.next_kind() == Kind::SystemCall);
             ending = session.step_to_stop()?;
         }
         if ending.is_some() {
             break;
         }
     }
+    drop(lockstep);
     hosted.map_or(Ok(()), |hosted| hosted.finish(&mut *session.debugger, session.pending))?;
     Ok((ending.unwrap_or(Ending::Limit), session.truth.into_eras()))
 }

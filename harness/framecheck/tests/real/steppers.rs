@@ -1,19 +1,34 @@
 //! The steppers share nothing but the image, so each checks the others.
 
 use std::ops::ControlFlow;
+use std::process::Command;
 
 use framecheck::built_in_cases;
 use framecheck_recording::{Arch, Image};
 use framecheck_synth::{DIALECTS, Dialect};
 use framecheck_trace::{Seen, Stepper, step_image};
 
-use crate::support::{Trials, runner};
+use crate::build::{Build, HOST_BUILD, cc};
+use crate::support::{Ran, Trials, run, runner};
 
 pub fn add(trials: &mut Trials) {
     // A runtime's older versions add no kind of instruction to its newest.
     for dialect in DIALECTS.chunk_by(|a, b| a.runtime == b.runtime).filter_map(<[_]>::last) {
         add_dialect(trials, dialect);
     }
+    let name = format!("{}::steppers::a-program-cannot-tell-that-it-is-pinned", Arch::HOST);
+    if runner().is_some() {
+        trials.skip(name, HOST_BUILD);
+    } else {
+        trials.add(name, &[cc(Arch::HOST)], pinning_is_unseen);
+    }
+}
+
+fn pinning_is_unseen() {
+    let build = Build::new(Arch::HOST);
+    let program = build.c("affinity", &["-O2"]);
+    let alone = Ran::of(&mut Command::new(&program)).exits(0).stdout;
+    assert!(alone.ends_with("CPUs\n") && run(["trace", "--", &program]).exits(0).stdout.starts_with(&alone));
 }
 
 fn add_dialect(trials: &mut Trials, dialect: &'static Dialect) {

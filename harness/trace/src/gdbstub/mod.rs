@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use framecheck_recording::{Arch, Memory, Registers};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use self::emulator::Emulator;
 use self::remote::{Remote, refusal, second_thread};
@@ -163,6 +164,13 @@ impl GdbStub {
 impl Debugger for GdbStub {
     fn arch(&self) -> Arch {
         self.arch
+    }
+
+    /// The stub names a thread by its id, after its process's if it names that.
+    fn task(&self) -> Pid {
+        let id = self.thread.rsplit('.').next().and_then(|digits| i32::from_str_radix(digits, 16).ok());
+        let task = id.map(Pid::from_raw).filter(|_| self.thread != self.first_thread.0);
+        task.unwrap_or(self.emulator.pid())
     }
 
     fn entry(&self) -> Result<u64, Error> {

@@ -237,6 +237,10 @@ impl Debugger for Ptrace {
         Some(self)
     }
 
+    fn task(&self) -> Pid {
+        self.current
+    }
+
     fn entry(&self) -> Result<u64, Error> {
         entry_in(Arch::HOST, &procfs::auxiliary_vector(self.current).doing("read the auxiliary vector")?)
     }
