@@ -20,6 +20,8 @@ pub(super) struct Describer<'a> {
     pub names: &'a Names,
     pub functions: FunctionNames<'a>,
     pub hindsight: &'a Hindsight<'a>,
+    /// The unwinder gives stack pointers.
+    pub has_sp: bool,
 }
 
 impl Describer<'_> {
@@ -96,11 +98,14 @@ impl Describer<'_> {
         } else {
             "(up to the thread's first frame)"
         };
-        window(&expected, &answer.frames, [known_end, &end], |index, frame: &Frame| {
-            let place = self.names.place(frame.pc, index > 0);
-            match i32::try_from(frame.sp.wrapping_sub(moment.top.sp).cast_signed()) {
+        let counted =
+            |frames: &[Frame]| Vec::from_iter(frames.iter().map(|it| (it.pc, self.has_sp.then_some(it.sp))));
+        window(&counted(&expected), &counted(&answer.frames), [known_end, &end], |index, &(pc, sp)| {
+            let place = self.names.place(pc, index > 0);
+            let Some(sp) = sp else { return place };
+            match i32::try_from(sp.wrapping_sub(moment.top.sp).cast_signed()) {
                 Ok(offset) => format!("{place} sp{offset:+}"),
-                Err(_) => format!("{place} sp={:#x}", frame.sp),
+                Err(_) => format!("{place} sp={sp:#x}"),
             }
         })
     }

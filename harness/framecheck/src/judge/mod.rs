@@ -200,7 +200,12 @@ impl<'a> Judge<'a> {
         let panels = std::mem::take(&mut self.panels).into_iter().zip(&*self.unwinders);
         let grade = |(panel, unwinder): (Panel, &_)| {
             panel.close(eras, |panel, hindsight| {
-                let describer = Describer { names: &self.names, functions: subject.functions, hindsight };
+                let describer = Describer {
+                    names: &self.names,
+                    functions: subject.functions,
+                    hindsight,
+                    has_sp: panel.claims.caller_sp,
+                };
                 self.grade(panel, Box::as_ref(unwinder), subject, &describer)
             })
         };
