@@ -196,7 +196,9 @@ impl Ballot {
                     Place::Cfa => 0,
                     _ => 1,
                 };
-                (**votes, form, function.places.get(key).copied(), *place)
+                // A copy without authentication bits is not the one that will be used.
+                let is_signed = wanted == RETURN_ADDRESS && self.signed.contains_key(place);
+                (**votes, is_signed, form, function.places.get(key).copied(), *place)
             };
             let votes = self.places.iter().filter(|((register, _), _)| *register == wanted);
             votes.max_by_key(rank).map(|((_, place), _)| *place)
