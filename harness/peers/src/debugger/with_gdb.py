@@ -13,6 +13,8 @@ def load(path: str) -> None:
 
 def walk(path: str) -> Iterator[Found]:
     gdb.execute(f"core-file {path}", to_string=True)
+    # gdb may take the new core for one that it has closed, and keep what it read of that one's stack.
+    gdb.execute("maintenance flush dcache", to_string=True)
     try:
         frame = gdb.newest_frame()
         while frame:
