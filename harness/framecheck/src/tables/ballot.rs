@@ -21,6 +21,8 @@ const LARGEST_FRAME: u64 = 1 << 27;
 const RETURN_ADDRESS: u8 = u8::MAX;
 /// Thumb's frame pointer.
 const R7: u8 = 7;
+/// The stack pointer of code that has parked the machine's.
+pub(super) const X15: u8 = 15;
 
 /// One frame, as it is at some stop.
 pub(super) struct Visit<'a> {
@@ -41,12 +43,16 @@ pub(super) struct Ballot {
     visits: u32,
     cfa: HashMap<Cfa, u32>,
     places: HashMap<(u8, Place), u32>,
-    /// The visits at which each register pointed to the caller's value of itself. Zero is no link in a chain.
+    /// The visits at which each register pointed to the caller's value of itself.
     chained: HashMap<u8, u32>,
     /// The places at which the return address had authentication bits.
     signed: HashMap<Place, u32>,
     /// A bit for each register that the frame had set itself at some visit.
     written: u32,
+    /// At some visit the stack pointer was parked.
+    is_parked: bool,
+    /// At some visit the caller's frame pointer was zero, so that a frame record linked to nothing.
+    ends_chain: bool,
 }
 
 /// The registers that may chain frames.
@@ -128,10 +134,12 @@ impl Ballot {
     pub fn cast(&mut self, visit: &Visit<'_>) {
         self.visits += 1;
         self.written |= visit.written;
+        self.is_parked |= visit.registers[visit.stop.process.arch.sp()].is_none();
         let arch = visit.stop.process.arch;
         let Some((caller, older)) = visit.caller else {
             return add(&mut self.places, [((RETURN_ADDRESS, Place::Lost), 1)]);
         };
+        self.ends_chain |= older[arch.fp()] == Some(0);
         let slots = visit.slots(caller.sp, older);
         let sums = visit
             .known()
@@ -154,8 +162,8 @@ impl Ballot {
         {
             let places = visit.places(frame, Some(register), |value| value == wanted);
             add(&mut self.places, places.map(|(place, _)| ((register, place), 1)));
-            let is_chained = visit.registers[usize::from(register)]
-                .is_some_and(|at| wanted != 0 && slots.contains(&(at, wanted)));
+            let is_chained =
+                visit.registers[usize::from(register)].is_some_and(|at| slots.contains(&(at, wanted)));
             add(&mut self.chained, is_chained.then_some((register, 1)));
         }
     }
@@ -163,6 +171,8 @@ impl Ballot {
     pub fn merge(&mut self, other: &Self) {
         self.visits += other.visits;
         self.written |= other.written;
+        self.is_parked |= other.is_parked;
+        self.ends_chain |= other.ends_chain;
         add(&mut self.cfa, other.cfa.clone());
         add(&mut self.places, other.places.clone());
         add(&mut self.chained, other.chained.clone());
@@ -220,8 +230,10 @@ impl Ballot {
             let (Cfa::Sum(base, _) | Cfa::Stored(base, _)) = **cfa;
             let is_chained = is_fp(arch, base) && self.chained.get(&base) == Some(&self.visits);
             let form = match **cfa {
+                Cfa::Sum(_, 0..) if is_chained && !self.ends_chain => 7,
+                Cfa::Sum(_, 0..) if usize::from(base) == arch.sp() => 6,
                 Cfa::Sum(_, 0..) if is_chained => 5,
-                Cfa::Sum(_, 0..) if usize::from(base) == arch.sp() => 4,
+                Cfa::Sum(X15, 0..) if self.is_parked => 4,
                 Cfa::Stored(..) if is_chained => 3,
                 Cfa::Sum(_, 0..) => 2,
                 Cfa::Stored(..) => 1,

@@ -6,10 +6,7 @@ use framecheck_recording::{Arch, Frame, Stop};
 use framecheck_trace::Seen;
 
 use super::Known;
-use super::ballot::{Visit, frame_pointers};
-
-/// The stack pointer of code that has parked the machine's.
-const X15: u8 = 15;
+use super::ballot::{Visit, X15, frame_pointers};
 
 struct Suspended {
     frame: Frame,
