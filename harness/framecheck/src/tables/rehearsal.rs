@@ -129,8 +129,8 @@ impl Rehearsal<'_> {
             }
             let (name, home) = self.names.function(note.address).unzip();
             // A patch belongs to the code around it.
-            if let [.., (outer, _), (patch, _)] = &functions[..]
-                && (*outer == home && *patch != home)
+            if let [.., (outer, _), (last, _)] = &functions[..]
+                && (home.is_some() && *outer == home && *last != home)
                 && let Some((_, patch)) = functions.pop()
             {
                 functions.last_mut().into_iter().for_each(|(_, outer)| outer.rows.extend(patch.rows.clone()));
