@@ -8,6 +8,7 @@ mod dart_tables;
 mod inline_records;
 mod java;
 mod jdk;
+mod peers;
 mod plug_ins;
 mod profilers;
 mod programs;
@@ -32,6 +33,7 @@ fn main() {
     pypy::add(&mut trials);
     pypy_stack::add(&mut trials);
     plug_ins::add(&mut trials);
+    peers::add(&mut trials);
     profilers::add(&mut trials);
     trials.run()
 }
