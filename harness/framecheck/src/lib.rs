@@ -3,6 +3,7 @@
 //! [`run_case`] compiles a case, steps it and grades unwinders on each stop.
 //! [`run_program`] does the same for a real program. The `framecheck` command
 //! is a thin layer over the two, and over [`stacks_of`], which walks a live process.
+//! A [`Recorder`] saves runs, and a [`Recording`] grades them again.
 //! [`Trials`] grades your own [`Unwinder`](unwinder::Unwinder) in `cargo test`.
 
 #![forbid(unsafe_code)]
@@ -14,6 +15,7 @@ mod files;
 mod judge;
 mod live;
 mod names;
+mod recordings;
 pub mod report;
 mod results;
 mod stacks;
@@ -27,12 +29,13 @@ pub use error::Error;
 pub use expectations::Expectations;
 pub use files::Output;
 pub use judge::{Aspect, Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
-pub use live::run_program;
+pub use live::{record_program, run_program};
 pub use names::printable;
+pub use recordings::{Expected, ExpectedFrame, Exported, RecordedRun, Recorder, Recording, Track};
 pub use results::{Results, Shard};
 pub use stacks::{ProcessStacks, PythonCall, PythonStack, SourceFrame, StackFrame, ThreadStack, stacks_of};
 pub use suite::{CaseFile, built_in_cases, find_cases};
-pub use synthetic::{CaseRun, Job, Line, run_case};
+pub use synthetic::{CaseRun, Job, Line, record_case, run_case};
 
 pub use trials::{Trials, dialects_named};
 

@@ -4,12 +4,13 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use framecheck_recording::Process;
+use framecheck_recording::file::format::Notes;
 use framecheck_trace::{Ending, Handover, JavaFrames, Launch, Seen, step_hosting};
 use object::Object;
 
 use crate::judge::{Judge, Subject};
 use crate::unwinder::{Hosting, Logical, Unwinder};
-use crate::{Error, Outcome};
+use crate::{Error, Outcome, Track};
 
 /// Steps a program and grades `unwinders` on its stacks. `on_stop` is
 /// called at each stop, to show progress.
@@ -23,6 +24,19 @@ pub fn run_program(
     unwinders: &mut [Box<dyn Unwinder>],
     on_stop: &dyn Fn(),
 ) -> Result<(Ending, Vec<Outcome>), Error> {
+    record_program(launch, unwinders, None, on_stop)
+}
+
+/// As [`run_program`], and saves the run if there is a `track`.
+///
+/// # Errors
+/// Also fails if the recording cannot be written.
+pub fn record_program(
+    launch: &Launch,
+    unwinders: &mut [Box<dyn Unwinder>],
+    mut track: Option<Track<'_>>,
+    on_stop: &dyn Fn(),
+) -> Result<(Ending, Vec<Outcome>), Error> {
     let (hosting, mut java) = (hosting(unwinders)?, None);
     let guest = hosting.as_ref().map(|hosting| &*hosting.guest);
     let answers_late = guest.is_some_and(|guest| guest.borrow().writes_at_exit());
@@ -30,12 +44,12 @@ pub fn run_program(
     let (mut judge, mut failure) = (Judge::new(unwinders, patience), None);
     let (ending, eras) = step_hosting(launch, guest, &mut |seen| {
         on_stop();
-        // A real program has no witness of its logical frames, unless it publishes them.
-        if judge.process().is_none() && seen.path.is_none() {
-            judge.unwinders.iter_mut().for_each(|unwinder| unwinder.frames_only());
-        }
-        let logical = witness(hosting.as_ref(), &mut java, &seen);
-        failure = logical.and_then(|logical| judge.hear(&seen, logical, None)).err();
+        let mut hear =
+            |seen: &Seen<'_>| judge.hear(seen, witness(hosting.as_ref(), &mut java, seen)?, None).map(drop);
+        failure = match &mut track {
+            Some(track) => track.add_heard(seen, hear).err(),
+            None => hear(&seen).err(),
+        };
         if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
     failure.map_or(Ok(()), Err)?;
@@ -46,14 +60,9 @@ pub fn run_program(
         .unwrap_or_else(|| (judge.process().map_or("native", runtime_of), "unknown".into()));
     let subject =
         Subject { case: &name, runtime, version: &version, unmet_expects: Vec::new(), functions: &|_| None };
-    let (graded, stepped) = (judge.finish(&eras, &subject)?, judge.stepped());
-    Ok((
-        ending,
-        graded
-            .into_iter()
-            .map(|(outcome, _)| Outcome { traced: true, stepped: stepped.clone(), ..outcome })
-            .collect(),
-    ))
+    let graded = judge.finish(&eras, &subject)?;
+    track.map_or(Ok(()), |track| track.finish(&subject, &eras, Notes::default()))?;
+    Ok((ending, graded.into_iter().map(|(outcome, _)| outcome).collect()))
 }
 
 fn hosting(unwinders: &[Box<dyn Unwinder>]) -> Result<Option<Hosting>, Error> {

@@ -81,10 +81,14 @@ impl Names {
 
     /// Takes the names that only `witness` has. They are for the [homes](Names::home) of code.
     pub fn learn_from(&mut self, witness: &Witness) {
-        let piece = |(range, name): &(Range<u64>, String)| {
-            (range.start, Piece { range: range.clone(), name: name.clone(), kind: "[generated]".into() })
-        };
-        self.pieces.extend(witness.names.iter().map(piece));
+        self.learn_pieces(witness.names.iter().cloned());
+    }
+
+    /// The same, from a list.
+    pub fn learn_pieces(&mut self, names: impl Iterator<Item = (Range<u64>, String)>) {
+        let piece =
+            |(range, name): (Range<u64>, _)| (range.start, Piece { range, name, kind: "[generated]".into() });
+        self.pieces.extend(names.map(piece));
     }
 
     /// An address that stands for the instruction which is now at `address`, and for no other
@@ -147,7 +151,7 @@ impl Names {
     pub fn function(&self, address: u64) -> Option<(String, u64)> {
         let home = self.home(address);
         if let Some(piece) = self.piece(home) {
-            return Some((piece.name.clone(), address - (home - piece.range.start)));
+            return Some((piece.name.clone(), address.saturating_sub(home - piece.range.start)));
         }
         let symbol = self.find(address)?.symbols.at(Address(address))?;
         // Parameters would make a C++ name too long for a report.

@@ -4,7 +4,7 @@
 //! those of Linux's `elf_prstatus`, `elf_prpsinfo` and `user_regs_struct`.
 
 use object::write::elf::{FileHeader, ProgramHeader, Writer};
-use object::{Endianness, Object, elf};
+use object::{Endianness, Object, ObjectSegment, elf};
 
 use crate::protocol::PAGE;
 use crate::{Arch, Module, Registers, Segment};
@@ -46,10 +46,8 @@ pub fn core_file(
     if arch == Arch::Aarch64 {
         note(&mut notes, "LINUX", NT_ARM_PAC_MASK, &words(arch, [AUTHENTICATION_BITS; 2]));
     }
-    let is_known = memory.iter().any(|segment| segment.range().contains(&first_page.address));
-    let mut loads = Vec::from_iter(memory.iter().chain((!is_known).then_some(&first_page)));
-    loads.sort_by_key(|segment| segment.address);
-    let loads = loads.into_iter().map(|it| (elf::PT_LOAD, it.address, &it.bytes, PAGE));
+    let loads = joined(first_page, memory);
+    let loads = loads.iter().map(|it| (elf::PT_LOAD, it.address, &it.bytes, PAGE));
     let parts = Vec::from_iter([(elf::PT_NOTE, 0, &notes, 4)].into_iter().chain(loads));
 
     let mut file = Vec::new();
@@ -88,9 +86,25 @@ pub fn core_file(
     Ok(file)
 }
 
+/// `memory` and as much of `first_page` as lies ahead of it, in address order and in few pieces.
+fn joined(mut first_page: Segment, memory: &[Segment]) -> Vec<Segment> {
+    for segment in memory.iter().filter(|segment| segment.range().end > first_page.address) {
+        first_page.bytes.truncate(segment.address.saturating_sub(first_page.address).min(PAGE) as usize);
+    }
+    let mut parts = Vec::from_iter(memory.iter().chain([&first_page]).filter(|it| !it.bytes.is_empty()));
+    parts.sort_by_key(|segment| segment.address);
+    let mut joined = Vec::<Segment>::new();
+    for part in parts {
+        match joined.last_mut() {
+            Some(last) if last.range().end == part.address => last.bytes.extend(&part.bytes),
+            _ => joined.push(part.clone()),
+        }
+    }
+    joined
+}
+
 /// The first page of `program` in memory, and the auxiliary vector that it would have got.
 fn loading(arch: Arch, program: &Module) -> Result<(Segment, Vec<u64>), CoreError> {
-    use object::ObjectSegment;
     use object::read::elf::FileHeader;
     let file = object::File::parse(&*program.file)?;
     let endian = Endianness::Little;
@@ -109,6 +123,7 @@ fn loading(arch: Arch, program: &Module) -> Result<(Segment, Vec<u64>), CoreErro
     };
     let first = file.segments().next().ok_or("the program loads nothing")?;
     let address = first.address().wrapping_sub(first.file_range().0).wrapping_add(program.bias);
+    address.checked_add(PAGE).ok_or("the program lies beyond the last address")?;
     let capabilities = if arch == Arch::Aarch64 { HWCAP_PACA } else { 0 };
     let auxv = [
         [AT_PHDR, address.wrapping_add(offset)],
@@ -119,11 +134,27 @@ fn loading(arch: Arch, program: &Module) -> Result<(Segment, Vec<u64>), CoreErro
         [AT_HWCAP, capabilities],
         [0, 0],
     ];
-    let bytes = program.file[..program.file.len().min(PAGE as usize)].into();
+    let mut bytes = program.file[..program.file.len().min(PAGE as usize)].to_vec();
+    if let Some(headers) = usize::try_from(offset).ok().and_then(|offset| bytes.get_mut(offset..)) {
+        load_headers_too(arch, headers, &first);
+    }
     Ok((Segment { address, bytes }, auxv.concat()))
 }
 
-fn words(arch: Arch, words: impl IntoIterator<Item = u64>) -> Vec<u8> {
+/// elfutils misplaces a program whose `first` segment does not start with its ELF header, as an
+/// image's does not. So the core's copy of the program `headers` says that it does.
+fn load_headers_too<'a>(arch: Arch, headers: &mut [u8], first: &impl ObjectSegment<'a>) {
+    let ((offset, size), address) = (first.file_range(), first.address());
+    let is_load = headers.starts_with(&elf::PT_LOAD.0.to_le_bytes());
+    // In both classes, the five fields from `p_offset` to `p_memsz` follow the first word.
+    if let Some(fields) = headers.get_mut(arch.word()..6 * arch.word()).filter(|_| is_load && offset > 0) {
+        let (start, sizes) =
+            (address.wrapping_sub(offset), [size, first.size()].map(|it| it.wrapping_add(offset)));
+        fields.copy_from_slice(&words(arch, [0, start, start, sizes[0], sizes[1]]));
+    }
+}
+
+pub(crate) fn words(arch: Arch, words: impl IntoIterator<Item = u64>) -> Vec<u8> {
     words.into_iter().flat_map(|word| word.to_le_bytes().into_iter().take(arch.word())).collect()
 }
 

@@ -7,7 +7,10 @@
 
 mod arch;
 mod core_file;
+pub mod file;
 mod image;
+mod latest;
+mod link_map;
 mod path;
 pub mod protocol;
 mod stop;
@@ -15,5 +18,7 @@ mod stop;
 pub use arch::Arch;
 pub use core_file::{CoreError, core_file};
 pub use image::{Image, Instruction, Rewrite, Segment};
+pub use latest::Latest;
+pub use link_map::{linked_program, with_link_map};
 pub use path::{Activation, CallPath};
 pub use stop::{DartCache, Frame, Memory, Module, Process, RecordKind, Regions, Registers, Stop};

@@ -139,7 +139,7 @@ pub struct Placement {
 impl Placement {
     /// The home of `address`, if that is in this code.
     pub fn home_of(&self, address: u64) -> Option<u64> {
-        Some(self.home.start + address.checked_sub(self.address)?).filter(|home| *home < self.home.end)
+        self.home.start.checked_add(address.checked_sub(self.address)?).filter(|home| *home < self.home.end)
     }
 
     /// The reverse of [`Placement::home_of`].
@@ -203,6 +203,11 @@ impl Witness {
     /// The function that the metadata identifies as `id`.
     pub fn function(&self, id: u64) -> Option<Name> {
         self.functions.get(&id).copied()
+    }
+
+    /// Every function, with its [`Position::id`].
+    pub fn functions(&self) -> impl Iterator<Item = (u64, Name)> {
+        self.functions.iter().map(|(id, name)| (*id, *name))
     }
 
     /// The safepoint of a frame at `pc`, if the format carries one there.

@@ -1,10 +1,13 @@
 //! The command line.
 
+mod export;
 mod inspect;
+mod jobs;
 mod list;
 mod merge;
 mod options;
 mod output;
+mod replay;
 mod reporting;
 mod run;
 mod show;
@@ -31,6 +34,10 @@ pub enum Command {
     Trace(trace::Trace),
     /// Show each instruction of a case beside its rule and verdict
     Show(show::Show),
+    /// Grade unwinders on recordings, with no emulator and no program
+    Replay(replay::Replay),
+    /// Write one stop as a core file, with its expected frames
+    Export(export::Export),
     /// Join the results of several shards or runs
     Merge(merge::Merge),
     /// Print every thread's stack in a live process
@@ -54,6 +61,8 @@ impl Command {
             Self::Run(command) => command.execute(),
             Self::Trace(command) => command.execute(),
             Self::Show(command) => command.execute(),
+            Self::Replay(command) => command.execute(),
+            Self::Export(command) => command.execute(),
             Self::Merge(command) => command.execute(),
             Self::Stack(command) => command.execute(),
             Self::Inspect(command) => command.execute().map(|()| 0),

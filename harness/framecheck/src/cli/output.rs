@@ -46,14 +46,21 @@ pub fn progress() -> ProgressBar {
     bar
 }
 
-/// A command line that a shell reads back as `words`.
-pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    let quote = |word: &str| match shlex::try_quote(word) {
+/// What a shell reads back as `word`.
+pub fn quoted(word: &str) -> String {
+    match shlex::try_quote(word) {
         // Only bash and its kin can spell a control character visibly.
         Ok(quoted) if !word.contains(char::is_control) => quoted.into_owned(),
         _ => format!("$'{}'", word.as_bytes().escape_ascii()),
-    };
-    std::iter::once("framecheck".to_owned()).chain(words.into_iter().map(quote)).collect::<Vec<_>>().join(" ")
+    }
+}
+
+/// A command line that a shell reads back as `words`.
+pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    std::iter::once("framecheck".to_owned())
+        .chain(words.into_iter().map(quoted))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// The `show` command for a failure in the case that `argument` names, by the unwinder that `unwinder` does.
@@ -84,6 +91,15 @@ pub fn applicable(jobs: Vec<Job<'_>>) -> Result<Vec<Job<'_>>, Error> {
     Ok(kept)
 }
 
+/// Prints the totals of each cell, and those of each trace by file.
+pub fn summarise(outcomes: &[Outcome]) -> Result<(), Error> {
+    let (traced, cases): (Vec<_>, Vec<_>) = outcomes.iter().cloned().partition(|outcome| outcome.traced);
+    print(report::summary(&cases))?;
+    traced
+        .chunks(1)
+        .try_for_each(|one| print(format_args!("{}{}", report::summary(one), report::modules(&one[0]))))
+}
+
 /// The exit status of a run that ended in `outcomes`.
 pub fn status(outcomes: &[Outcome]) -> Result<u8, Error> {
     if !outcomes.iter().all(Outcome::passed) {
@@ -92,7 +108,13 @@ pub fn status(outcomes: &[Outcome]) -> Result<u8, Error> {
         Ok(0)
     } else {
         let is_claimed = outcomes.iter().any(|outcome| outcome.frames.unclaimed < outcome.stops);
-        let why = if is_claimed { "no frame was seen to be built or to return" } else { "none is claimed" };
+        let why = match is_claimed {
+            _ if outcomes.iter().any(|outcome| outcome.unsaved > 0) => {
+                "the recording lacks the memory that was read"
+            }
+            true => "no frame was seen to be built or to return",
+            false => "none is claimed",
+        };
         Err(Error::Harness(format!("no stop could be judged: {why}")))
     }
 }

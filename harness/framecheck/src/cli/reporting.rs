@@ -27,6 +27,11 @@ pub struct Reporting {
 impl Reporting {
     /// Reads the expectations. It fails now if a file could not be written after a long run.
     pub fn prepare(&self) -> Result<Option<Expectations>, Error> {
+        self.prepare_beside(&[])
+    }
+
+    /// The same for a command that reads or writes `recordings`, which no report may overwrite.
+    pub fn prepare_beside(&self, recordings: &[PathBuf]) -> Result<Option<Expectations>, Error> {
         let place = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
         let files: Vec<_> = [&self.json, &self.junit, &self.expect].into_iter().flatten().collect();
         if let Some((_, twice)) = files
@@ -37,6 +42,14 @@ impl Reporting {
             return Err(Error::Input(format!(
                 "{} is given for two of --json, --junit and --expect",
                 twice.display()
+            )));
+        }
+        if let Some(both) =
+            files.iter().find(|path| recordings.iter().any(|other| place(other) == place(path)))
+        {
+            return Err(Error::Input(format!(
+                "{} is given both as a recording and for results",
+                both.display()
             )));
         }
         let updated = self.expect.iter().filter(|_| self.update);

@@ -1,17 +1,16 @@
 //! `framecheck run`.
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::Args;
 use framecheck::{
-    CaseFile, CaseRun, Error, Job, Outcome, Results, Shard, find_cases, printable, report, run_case,
+    CaseFile, CaseRun, Error, Job, Outcome, Recorder, Results, Shard, find_cases, printable, record_case,
+    report,
 };
-use rayon::prelude::*;
 
+use super::jobs::Jobs;
 use super::options::{Cells, Grading};
-use super::output::{applicable, point_at, print, progress, show_again, status};
+use super::output::{applicable, point_at, print, show_again, status};
 use super::reporting::Reporting;
 
 #[derive(Args)]
@@ -25,9 +24,11 @@ pub struct Run {
     grading: Grading,
     #[command(flatten)]
     reporting: Reporting,
-    /// How many cases to run at once [default: one for each core]
-    #[arg(long, short, value_name = "N")]
-    jobs: Option<NonZeroUsize>,
+    /// Also save every stop to this file, for `replay` and `export`
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+    #[command(flatten)]
+    jobs: Jobs,
     /// Run only the Ith of N equal parts; `merge` joins their results
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
@@ -37,7 +38,7 @@ impl Run {
     pub fn execute(self) -> Result<u8, Error> {
         let files = find_cases(&self.paths)?;
         let cases = files.iter().map(CaseFile::parse).collect::<Result<Vec<_>, _>>()?;
-        let expectations = self.reporting.prepare()?;
+        let expectations = self.reporting.prepare_beside(self.record.as_slice())?;
         let cells = self.cells.chosen()?;
         let jobs: Vec<_> = (cells.iter())
             .flat_map(|&(arch, dialect)| {
@@ -94,27 +95,16 @@ impl Run {
     }
 
     fn run_all(&self, jobs: &[Job<'_>]) -> Result<Vec<CaseRun>, Error> {
-        let threads = self.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-        let pool =
-            rayon::ThreadPoolBuilder::new().num_threads(threads.min(jobs.len())).stack_size(8 << 20).build();
-        let pool = pool.map_err(|error| Error::Harness(format!("cannot start {threads} jobs: {error}")))?;
-        let (bar, done) = (progress(), AtomicUsize::new(0));
-        let run_one = |job: &Job<'_>| {
-            let run = run_case(*job, &mut self.grading.unwinders()?, &|| bar.inc(1));
-            bar.set_message(format!(
-                "({} of {} runs done)",
-                done.fetch_add(1, Ordering::Relaxed) + 1,
-                jobs.len()
-            ));
-            run.map_err(|error| match error {
+        let recorder = self.record.as_deref().map(Recorder::create).transpose()?;
+        let runs = self.jobs.each(jobs.len(), |index, on_stop| {
+            let (job, track) = (jobs[index], recorder.as_ref().map(|recorder| recorder.track(index)));
+            record_case(job, &mut self.grading.unwinders()?, track, on_stop).map_err(|error| match error {
                 Error::Harness(fault) => {
                     Error::Harness(format!("{} on {} {}: {fault}", job.name, job.arch, job.dialect))
                 }
                 other => other,
             })
-        };
-        let runs = pool.install(|| jobs.par_iter().with_max_len(1).map(run_one).collect());
-        bar.finish_and_clear();
-        runs
+        })?;
+        recorder.map_or(Ok(()), Recorder::finish).map(|()| runs)
     }
 }

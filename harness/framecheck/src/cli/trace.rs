@@ -2,14 +2,15 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroU64;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use framecheck::{Error, Failure, Outcome, Results, printable, report, run_program};
+use framecheck::{Error, Failure, Outcome, Recorder, Results, printable, record_program, report};
 use framecheck_trace::{Launch, Start};
 
 use super::options::{Grading, RecordKinds, seconds};
-use super::output::{command_line, print, progress, status};
+use super::output::{command_line, print, progress, status, summarise};
 use super::reporting::Reporting;
 
 #[derive(Args)]
@@ -28,6 +29,9 @@ pub struct Trace {
     grading: Grading,
     #[command(flatten)]
     reporting: Reporting,
+    /// Also save every stop to this file, for `replay` and `export`
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
     #[command(flatten)]
     kinds: RecordKinds,
     /// The program and its arguments
@@ -37,7 +41,7 @@ pub struct Trace {
 
 impl Trace {
     pub fn execute(self) -> Result<u8, Error> {
-        let expectations = self.reporting.prepare()?;
+        let expectations = self.reporting.prepare_beside(self.record.as_slice())?;
         let launch = Launch {
             program: self.command[0].clone(),
             arguments: self.command[1..].to_vec(),
@@ -49,22 +53,18 @@ impl Trace {
             stops: self.stops.map_or(u64::MAX, NonZeroU64::get),
             record_kinds: self.kinds.kind.clone(),
         };
-        let bar = progress();
-        let result = run_program(&launch, &mut self.grading.unwinders()?, &|| bar.inc(1));
+        let recorder = self.record.as_deref().map(Recorder::create).transpose()?;
+        let (track, bar) = (recorder.as_ref().map(|recorder| recorder.track(0)), progress());
+        let result = record_program(&launch, &mut self.grading.unwinders()?, track, &|| bar.inc(1));
         bar.finish_and_clear();
         let (ending, outcomes) = result?;
+        recorder.map_or(Ok(()), Recorder::finish)?;
 
         let outcomes = self.reporting.finish(expectations, Results::new(outcomes, None))?;
         print(report::failures(&outcomes, self.reporting.all_failures, &|outcome, failure| {
             self.again(outcome, failure)
         }))?;
-        for outcome in &outcomes {
-            print(format_args!(
-                "{}{}",
-                report::summary(std::slice::from_ref(outcome)),
-                report::modules(outcome)
-            ))?;
-        }
+        summarise(&outcomes)?;
         print(format_args!("{} {ending}\n", printable(&launch.program.to_string_lossy())))?;
         status(&outcomes)
     }

@@ -13,7 +13,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use framecheck_recording::{Arch, Frame, Process, Stop};
+use framecheck_recording::file::Misses;
+use framecheck_recording::{Arch, Frame, Latest, Process, Stop};
 use framecheck_trace::{Decoder, Era, Handover, Seen};
 
 use self::describe::Describer;
@@ -34,7 +35,7 @@ const LONGEST_ENTRY: usize = 20_000;
 /// What was run.
 pub(crate) struct Subject<'a> {
     pub case: &'a str,
-    pub runtime: &'static str,
+    pub runtime: &'a str,
     pub version: &'a str,
     pub unmet_expects: Vec<u32>,
     pub functions: FunctionNames<'a>,
@@ -43,25 +44,35 @@ pub(crate) struct Subject<'a> {
 /// One unwinder's outcome, and its worst verdict at each instruction.
 pub(crate) type Graded = (Outcome, HashMap<u64, Verdict>);
 
+/// What is kept of one unwinder, apart from its score.
+#[derive(Clone, Default)]
+struct Seat {
+    /// The process that it has attached to.
+    shown: Latest,
+    /// As it attached, it wanted memory that a recording lacks. Any later answer may show that.
+    is_misled: bool,
+}
+
 pub(crate) struct Judge<'a> {
     pub unwinders: &'a mut [Box<dyn Unwinder>],
     pub names: Names,
     /// The disassembly of each instruction that has run, by its [home](Names::home).
     pub disassembly: BTreeMap<u64, String>,
     attached: Option<(Arc<Process>, Decoder)>,
-    /// The process that each unwinder has attached to.
-    shown: Vec<Option<Arc<Process>>>,
+    seats: Vec<Seat>,
     panels: Vec<Panel>,
     /// Stops that may yet turn out to be in a handover.
     waiting: VecDeque<(Moment, Vec<Reply>)>,
     /// No answer may be put off.
     pub is_eager: bool,
+    /// Those of the stops' memory, if it comes from a recording.
+    pub misses: Misses,
     /// The newest caller at the latest stop.
     caller: Option<Frame>,
     patience: usize,
     stops: u64,
     handover: u64,
-    events: BTreeMap<&'static str, u64>,
+    events: BTreeMap<String, u64>,
 }
 
 impl<'a> Judge<'a> {
@@ -69,7 +80,7 @@ impl<'a> Judge<'a> {
     pub fn new(unwinders: &'a mut [Box<dyn Unwinder>], patience: usize) -> Self {
         let panels = unwinders.iter().map(|unwinder| Panel::new(unwinder.claims())).collect();
         Self {
-            shown: vec![None; unwinders.len()],
+            seats: vec![Seat::default(); unwinders.len()],
             unwinders,
             names: Names::default(),
             disassembly: BTreeMap::new(),
@@ -77,6 +88,7 @@ impl<'a> Judge<'a> {
             panels,
             waiting: VecDeque::new(),
             is_eager: false,
+            misses: Misses::default(),
             caller: None,
             patience,
             stops: 0,
@@ -98,6 +110,10 @@ impl<'a> Judge<'a> {
         logical: Logical,
         published: Option<&Published>,
     ) -> Result<Option<&Answer>, Error> {
+        // A real program has no witness of its logical frames, unless it publishes them.
+        if self.stops == 0 && seen.stop.process.regions.is_none() && seen.path.is_none() {
+            self.unwinders.iter_mut().for_each(|unwinder| unwinder.frames_only());
+        }
         self.prepare(&seen.stop)?;
         if let Some(Handover { stops, after, damaged }) = &seen.handover {
             for (moment, _) in self.waiting.iter_mut().rev().take(*stops) {
@@ -107,9 +123,7 @@ impl<'a> Judge<'a> {
                 moment.is_damaged = true;
             }
         }
-        if let Some(event) = seen.event {
-            *self.events.entry(event.name()).or_default() += 1;
-        }
+        seen.event.iter().for_each(|event| self.count(event.name()));
         self.pronounce(self.patience)?;
         self.stops += 1;
         let moment = Moment {
@@ -125,29 +139,49 @@ impl<'a> Judge<'a> {
         };
         let is_call_site =
             std::mem::replace(&mut self.caller, seen.stack.callers().next()) == Some(moment.top);
-        let mut replies = Vec::new();
-        let seats = self.unwinders.iter_mut().zip(&self.panels).zip(&mut self.shown);
-        for ((unwinder, Panel { claims, .. }), shown) in seats {
-            let published = published.filter(|_| claims.tables);
-            let stop = Stop { process: published.map_or(seen.stop.process, |it| &it.process), ..seen.stop };
-            let has_arch = claims.arches.contains(&stop.process.arch);
-            if has_arch
-                && shown.replace(stop.process.clone()).is_none_or(|it| !Arc::ptr_eq(&it, stop.process))
-            {
-                unwinder.attach(&stop)?;
-            }
-            replies.push(if has_arch && is_claimed(claims, is_call_site, published) {
-                ask(unwinder.as_mut(), &stop, self.is_eager)?
-            } else {
-                Reply::Unclaimed
-            });
-        }
+        let replies = self.ask_all(&seen.stop, is_call_site, published)?;
         // Other callers have been named as newest frames, unless they are older than the trace.
         if self.stops == 1 {
             let frames = replies.iter().filter_map(Reply::answer).flat_map(|answer| &answer.frames);
             frames.for_each(|frame| self.names.note(&seen.stop, frame.pc));
         }
         Ok(self.waiting.push_back_mut((moment, replies)).1.first().and_then(Reply::answer))
+    }
+
+    /// Counts an event, by its name.
+    pub fn count(&mut self, event: &str) {
+        *self.events.entry(event.into()).or_default() += 1;
+    }
+
+    fn ask_all(
+        &mut self,
+        stop: &Stop<'_>,
+        is_call_site: bool,
+        published: Option<&Published>,
+    ) -> Result<Vec<Reply>, Error> {
+        let mut replies = Vec::new();
+        let seats = self.unwinders.iter_mut().zip(&self.panels).zip(&mut self.seats);
+        for ((unwinder, Panel { claims, .. }), seat) in seats {
+            let published = published.filter(|_| claims.tables);
+            let stop = Stop { process: published.map_or(stop.process, |it| &it.process), ..*stop };
+            let has_arch = claims.arches.contains(&stop.process.arch);
+            if has_arch && seat.shown.moves_to(stop.process) {
+                let (attached, has_missed) = self.misses.during(|| unwinder.attach(&stop));
+                seat.is_misled |= has_missed;
+                attached.or_else(|error| if seat.is_misled { Ok(()) } else { Err(error) })?;
+            }
+            replies.push(if !has_arch || !is_claimed(claims, is_call_site, published) {
+                Reply::Unclaimed
+            } else if seat.is_misled {
+                Reply::Unsaved { is_put_off: false }
+            } else {
+                match self.misses.during(|| ask(unwinder.as_mut(), &stop, self.is_eager)) {
+                    (reply, false) => reply?,
+                    (reply, true) => Reply::Unsaved { is_put_off: matches!(reply?, Reply::PutOff) },
+                }
+            });
+        }
+        Ok(replies)
     }
 
     fn prepare(&mut self, stop: &Stop<'_>) -> Result<(), Error> {
@@ -188,6 +222,10 @@ impl<'a> Judge<'a> {
                     Reply::Given(answer) => panel.judge(&moment, answer),
                     Reply::PutOff => panel.judge(&moment, unwinder.collect()?),
                     Reply::Unclaimed => panel.pass_over(&moment),
+                    Reply::Unsaved { is_put_off } => {
+                        is_put_off.then(|| unwinder.collect()).transpose()?;
+                        panel.spare(&moment);
+                    }
                 }
             }
         }
@@ -234,6 +272,7 @@ impl<'a> Judge<'a> {
             counts.frames.add(verdict, group.stops);
         }
         worst.values().for_each(|verdict| instructions.add(*verdict, 1));
+        let traced = self.process().is_some_and(|process| process.regions.is_none());
         let outcome = Outcome {
             case: subject.case.into(),
             arch: self.process().map_or(Arch::HOST, |process| process.arch),
@@ -246,15 +285,16 @@ impl<'a> Judge<'a> {
             inlined: panel.inlined,
             values: panel.values,
             partial: panel.partial,
+            unsaved: panel.unsaved,
             handover: self.handover,
-            events: self.events.iter().map(|(name, count)| ((*name).into(), *count)).collect(),
+            events: self.events.clone(),
             instructions,
             modules: modules.into_values().collect(),
             unmet_expects: subject.unmet_expects.clone(),
             failures: self.failures(panel, describer),
             unexpected_passes: Vec::new(),
-            traced: false,
-            stepped: HashSet::new(),
+            traced,
+            stepped: if traced { self.stepped() } else { HashSet::new() },
         };
         (outcome, worst)
     }
@@ -283,7 +323,7 @@ impl<'a> Judge<'a> {
     }
 
     /// The labels of the instructions that have run.
-    pub fn stepped(&self) -> HashSet<String> {
+    fn stepped(&self) -> HashSet<String> {
         self.disassembly.keys().map(|pc| outcome::label(&self.names.place(*pc, false)).into()).collect()
     }
 
@@ -305,6 +345,10 @@ enum Reply {
     Given(Answer),
     PutOff,
     Unclaimed,
+    /// It wanted memory that a recording lacks, so its answer does not count.
+    Unsaved {
+        is_put_off: bool,
+    },
 }
 
 impl Reply {

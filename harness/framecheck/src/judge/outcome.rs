@@ -228,6 +228,9 @@ pub struct Outcome {
     pub values: LogicalCounts,
     /// Exact stops whose oldest frames were never seen to return.
     pub partial: u64,
+    /// Unknown stops at which the unwinder read memory that a recording lacks.
+    #[serde(default)]
+    pub unsaved: u64,
     /// Stops at which two stacks were accepted.
     pub handover: u64,
     /// How often the stack changed other than by a plain call or return, by kind.

@@ -76,6 +76,7 @@ pub(super) struct Panel {
     pub inlined: LogicalCounts,
     pub values: LogicalCounts,
     pub partial: u64,
+    pub unsaved: u64,
 }
 
 impl Panel {
@@ -85,11 +86,17 @@ impl Panel {
 
     /// Counts a stop at which the unwinder was not asked.
     pub fn pass_over(&mut self, moment: &Moment) {
-        self.count_unclaimed(moment, None);
+        self.count_unjudged(moment, Verdict::Unclaimed, None);
     }
 
-    fn count_unclaimed(&mut self, moment: &Moment, inlined: Option<bool>) {
-        let group = self.groups.entry((moment.site, Aspect::Frames, Verdict::Unclaimed));
+    /// Counts one at which it wanted memory that a recording lacks.
+    pub fn spare(&mut self, moment: &Moment) {
+        self.unsaved += 1;
+        self.count_unjudged(moment, Verdict::Unknown, None);
+    }
+
+    fn count_unjudged(&mut self, moment: &Moment, verdict: Verdict, inlined: Option<bool>) {
+        let group = self.groups.entry((moment.site, Aspect::Frames, verdict));
         group.or_insert(Group { stops: 0, first: None }).stops += 1;
         self.inlined.add(inlined);
         self.values.add(None);
@@ -99,7 +106,7 @@ impl Panel {
     fn judge_path_alone(&mut self, moment: &Rc<Moment>, answer: Answer) {
         let given = answer.logical.as_ref().filter(|given| given.path.is_some());
         let inlined = moment.path.as_ref().zip(given).and_then(|(truth, given)| path::agrees(truth, given));
-        self.count_unclaimed(moment, inlined);
+        self.count_unjudged(moment, Verdict::Unclaimed, inlined);
         if inlined == Some(false) {
             let first = || Group { stops: 0, first: Some(Rc::new((moment.clone(), answer))) };
             self.groups.entry((moment.site, Aspect::Inlined, Verdict::Wrong)).or_insert_with(first).stops +=

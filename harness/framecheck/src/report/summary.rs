@@ -46,7 +46,11 @@ fn write_cell(f: &mut fmt::Formatter<'_>, name: &str, outcomes: &[&Outcome]) -> 
             sum(|it| it.failures.iter().filter(|it| it.expected.is_some()).map(|it| it.stops).sum()),
             "failed as expected",
         ),
-        (sum(|it| it.frames.unknown), "unknown: execution showed nothing to compare with"),
+        (
+            sum(|it| it.frames.unknown.saturating_sub(it.unsaved)),
+            "unknown: execution showed nothing to compare with",
+        ),
+        (sum(|it| it.unsaved), "unknown: the unwinder read memory that the recording lacks"),
         (sum(|it| it.partial), "judged in part: the oldest frames never returned"),
         (sum(|it| it.handover), "in handovers, where two stacks are right"),
     ];

@@ -6,14 +6,15 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use framecheck_recording::Arch;
-use framecheck_synth::{Built, Case, Dialect, Note, Placement};
+use framecheck_recording::file::format::Notes;
+use framecheck_synth::{Built, Case, Dialect, Note, Placement, Witness};
 use framecheck_trace::{Handover, Seen, Stepper, step_image};
 
 use self::details::{Details, Namer};
 use crate::judge::{Judge, Observed, Oracle, Subject};
 use crate::tables::rehearse;
 use crate::unwinder::Unwinder;
-use crate::{Error, Outcome, Verdict};
+use crate::{Error, Outcome, Track, Verdict};
 
 /// What to run.
 #[derive(Clone, Copy)]
@@ -81,10 +82,23 @@ pub fn run_case(
     unwinders: &mut [Box<dyn Unwinder>],
     on_stop: &dyn Fn(),
 ) -> Result<CaseRun, Error> {
+    record_case(job, unwinders, None, on_stop)
+}
+
+/// As [`run_case`], and saves the run if there is a `track`.
+///
+/// # Errors
+/// Also fails if the recording cannot be written.
+pub fn record_case(
+    job: Job<'_>,
+    unwinders: &mut [Box<dyn Unwinder>],
+    mut track: Option<Track<'_>>,
+    on_stop: &dyn Fn(),
+) -> Result<CaseRun, Error> {
     let built = job.dialect.build(job.case, job.arch)?;
     let functions = |id| built.witness.function(id).map(|name| job.case.name(name).to_owned());
-    let wants_tables =
-        unwinders.iter().map(|it| it.claims()).any(|it| it.tables && it.arches.contains(&job.arch));
+    let wants_tables = track.is_some()
+        || unwinders.iter().map(|it| it.claims()).any(|it| it.tables && it.arches.contains(&job.arch));
     let mut tables = wants_tables.then(|| rehearse(&job, &built)).transpose()?;
     let mut judge = Judge::new(unwinders, Handover::HINDSIGHT);
     judge.is_eager = job.detailed;
@@ -94,6 +108,9 @@ pub fn run_case(
         judge.names.placed.clear();
         judge.names.placed.extend_from_slice(placed);
         let published = tables.as_mut().map(|tables| tables.publish(&seen));
+        if let Some(track) = &mut track {
+            track.add(&seen, &observed.logical, placed, published.as_ref())?;
+        }
         let answer = judge.hear(&seen, observed.logical.clone(), published.as_ref())?;
         ran[observed.index] = true;
         if let Some(answer) = answer.filter(|_| job.detailed).cloned() {
@@ -118,6 +135,7 @@ pub fn run_case(
         functions: &functions,
     };
     let (outcomes, verdicts): (Vec<_>, Vec<_>) = judge.finish(&[], &subject)?.into_iter().unzip();
+    track.map_or(Ok(()), |track| track.finish(&subject, &[], notes(job.case, &built.witness)))?;
     let idle_lines = idle_lines(job.case, &built.witness.notes, &ran);
     let listing =
         verdicts.first().filter(|_| job.detailed).map(|verdicts| details.listing(&built, &judge, verdicts));
@@ -144,6 +162,15 @@ pub(crate) fn step(job: &Job<'_>, built: &Built, visit: &mut Visit<'_>) -> Resul
         if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
     failure.map_or_else(|| oracle.finish(), Err)
+}
+
+/// The names that a recording needs, since a replay has neither `case` nor `witness`.
+fn notes(case: &Case, witness: &Witness) -> Notes {
+    Notes {
+        names: witness.names.iter().map(|(range, name)| ((range.start, range.end), name.clone())).collect(),
+        functions: witness.functions().map(|(id, name)| (id, case.name(name).into())).collect(),
+        ..Notes::default()
+    }
 }
 
 fn idle_lines(case: &Case, notes: &[Note], ran: &[bool]) -> Vec<u32> {
