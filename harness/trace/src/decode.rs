@@ -39,6 +39,22 @@ pub(crate) struct Decoded {
     pub length: u8,
     /// A call that a condition may skip.
     pub is_conditional: bool,
+    /// Where a direct call or jump goes.
+    pub target: Option<u64>,
+    pub repointing: Option<Repointing>,
+}
+
+/// A change of the stack or frame pointer by other than a constant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Repointing {
+    /// The frame pointer is loaded from memory, or has a register added.
+    Fp,
+    /// The stack pointer is set from the frame pointer.
+    SpFromFp,
+    /// It is lowered, or set from the frame or a register that callees preserve.
+    SpWithin,
+    /// It has a register added, or is set from anywhere else.
+    SpElsewhere,
 }
 
 /// The longest instruction of any architecture.
@@ -199,7 +215,52 @@ fn classify(arch: Arch, instruction: &Insn<'_>) -> Decoded {
         Arch::Aarch64 => aarch64(mnemonic, operands, target),
         Arch::Arm => arm(unconditional.unwrap_or(mnemonic), operands, target),
     };
-    Decoded { kind, length: instruction.len() as u8, is_conditional: unconditional.is_some() }
+    Decoded {
+        kind,
+        length: instruction.len() as u8,
+        is_conditional: unconditional.is_some(),
+        target: number(operands),
+        repointing: repointing(arch, mnemonic, operands),
+    }
+}
+
+fn repointing(arch: Arch, mnemonic: &str, operands: &str) -> Option<Repointing> {
+    let (sp, fps, preserved): (_, &[_], &[_]) = match arch {
+        Arch::X86_64 => ("rsp", &["rbp"], &["rbx", "r12", "r13", "r14", "r15"]),
+        Arch::Aarch64 => {
+            ("sp", &["x29"], &["x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28"])
+        }
+        Arch::Arm => ("sp", &["r7", "fp"], &["r4", "r5", "r6", "r8", "sb", "sl"]),
+    };
+    let words = operands.split(|c: char| !c.is_ascii_alphanumeric());
+    let mut registers =
+        words.filter(|word| word.starts_with(char::is_alphabetic) && !matches!(*word, "qword" | "ptr"));
+    let to = if mnemonic == "leave" { return Some(Repointing::SpFromFp) } else { registers.next()? };
+    let (from, has_memory) = (registers.find(|from| *from != to), operands.contains('['));
+    let is_load = mnemonic == "pop" || mnemonic.starts_with("ld") || (mnemonic == "mov" && has_memory);
+    if !is_load && !matches!(mnemonic, "mov" | "lea" | "add" | "sub") {
+        return None;
+    }
+    // A store names its address first, and `ldm` its base.
+    if operands.split(',').next()?.contains('[') || mnemonic.starts_with("ldm") {
+        return None;
+    }
+    if to != sp {
+        let is_fp = fps.contains(&to) || (mnemonic == "pop" && fps.iter().any(|fp| operands.contains(fp)));
+        let is_shifted = mnemonic == "add" && from.is_some_and(|from| from != sp);
+        return (is_fp && (is_load || is_shifted)).then_some(Repointing::Fp);
+    }
+    Some(match from {
+        None if !is_load => return None,
+        Some(from) if fps.contains(&from) && !is_load => Repointing::SpFromFp,
+        Some(_) if mnemonic == "add" => Repointing::SpElsewhere,
+        Some(from)
+            if mnemonic != "sub" && !fps.contains(&from) && (is_load || !preserved.contains(&from)) =>
+        {
+            Repointing::SpElsewhere
+        }
+        _ => Repointing::SpWithin,
+    })
 }
 
 fn x86_64(mnemonic: &str, operands: &str) -> Kind {

@@ -69,13 +69,13 @@ impl Cache {
         }
     }
 
-    /// The rule for `frame`, whose callee will remove `released` bytes of arguments. A failure
-    /// comes with the owner, if there is one.
+    /// The rule for `frame`, whose `callee` is at that pc and will remove that many bytes of
+    /// arguments. A failure comes with the owner, if there is one.
     pub(crate) fn rule(
         &mut self,
         target: Target<'_>,
         frame: &Context,
-        released: u16,
+        callee: Option<(Pc, u16)>,
     ) -> Result<Resolved, (Error, Option<usize>)> {
         let pc = frame.pc;
         let slot = &mut self.entries[HASH.hash_one(pc) as usize % SLOTS];
@@ -93,7 +93,8 @@ impl Cache {
         }
 
         let mut analysis = Analysis::new(target, &owner, &mut self.workspace);
-        analysis.released = released;
+        (analysis.callee, analysis.released) =
+            callee.map_or((None, 0), |(pc, released)| (Some(pc), released));
         let result = resolve(&mut analysis, target.memory, &owner, frame);
         let is_general = !analysis.depends_on_sample;
         // A rule drawn from part of the code may be wrong, and must not stay.

@@ -27,4 +27,8 @@ pub enum Error {
     /// The frame at this stack pointer has no caller above it.
     #[error("the stack does not advance past {0}")]
     NoProgress(Address),
+    /// The function at this address has left one coroutine's frames, and the next one's may
+    /// not be on the stack yet.
+    #[error("the code at {0} is copying another coroutine's frames onto the stack")]
+    Switching(Address),
 }

@@ -10,8 +10,9 @@ const EFFORT_TO_CHECK: u32 = 600;
 
 /// Finds the rule for `frame`.
 ///
-/// Metadata is written for call sites, so it is believed there. Elsewhere it
-/// can be false (an epilogue without rows, say), and the code wins.
+/// Metadata is written for call sites, so it is believed there unless the code
+/// copies stacks. Elsewhere it can be false (an epilogue without rows, say), and
+/// the code wins.
 pub(crate) fn resolve(
     analysis: &mut Analysis<'_>,
     memory: &dyn Memory,
@@ -21,6 +22,14 @@ pub(crate) fn resolve(
     let pc = frame.pc;
     let published = match owner.runtime.landmark(memory, pc)? {
         Some(rule @ (Rule::Outermost | Rule::Resume | Rule::Patched)) => return Ok((rule, Found::Published)),
+        other => other,
+    };
+    if let Some(found) = analysis.in_coroutine(pc)
+        && owner.runtime.convention(memory, pc)?.is_none()
+    {
+        return found;
+    }
+    let published = match published {
         Some(rule) if pc.kind == PcKind::Returned => return Ok((rule, Found::Published)),
         other => other,
     };

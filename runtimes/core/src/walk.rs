@@ -3,7 +3,7 @@
 use crate::cache::Resolved;
 use crate::runtime::Target;
 use crate::{
-    Abi, Address, Arch, Cache, Context, Error, Found, Layout, Memory, PcKind, Rule, Runtime, Source,
+    Abi, Address, Arch, Cache, Context, Error, Found, Layout, Memory, Pc, PcKind, Rule, Runtime, Source,
 };
 
 /// Signal handlers and stack switches may move the stack pointer any way. A
@@ -89,7 +89,7 @@ impl<'a> Walk<'a> {
             Rule::Patched => return Err(Error::Metadata(callee.context.pc.address)),
         };
         let Some(context) = context else { return Ok(None) };
-        let caller = locate(next.abi, self.target, self.cache, context, Some(next))?;
+        let caller = locate(next.abi, self.target, self.cache, context, Some((callee.context.pc, next)))?;
         if next.found == Found::Guessed && caller.runtime.is_none() {
             return Err(Error::NoLandmark(callee.context.pc.address));
         }
@@ -113,19 +113,19 @@ fn resume(target: Target<'_>, resolved: &Resolved, frame: &Context) -> Result<Op
     runtime.resume(target.memory, frame)
 }
 
-/// Looks up a frame's owner and rule. `abi` and `callee` are the convention and rule of its callee.
+/// Looks up a frame's owner and rule. `abi` and `callee` are the convention, pc and rule of its callee.
 fn locate(
     abi: &Abi,
     target: Target<'_>,
     cache: &mut Cache,
     mut context: Context,
-    callee: Option<&Resolved>,
+    callee: Option<(Pc, &Resolved)>,
 ) -> Result<Frame, Error> {
-    let (found, released) = (callee.map(|it| it.found), callee.map_or(0, Resolved::released));
-    let mut rule = cache.rule(target, &context, released);
+    let (found, callee) = callee.map(|(pc, resolved)| (resolved.found, (pc, resolved.released()))).unzip();
+    let mut rule = cache.rule(target, &context, callee);
     if let Ok(patched @ Resolved { rule: Rule::Patched, .. }) = &rule {
         context = resume(target, patched, &context)?.ok_or(Error::Metadata(context.pc.address))?;
-        rule = cache.rule(target, &context, released);
+        rule = cache.rule(target, &context, callee);
     }
     let (next, runtime) = match rule {
         Ok(resolved) => {

@@ -60,6 +60,11 @@ impl Damage {
         self.stops += 1;
     }
 
+    /// How many stops there have been since the latest call arrived, not counting this one.
+    pub fn since_latest_call(&self) -> usize {
+        self.stops - self.latest_call
+    }
+
     /// How many stops were damaged before a handover from `stack`.
     pub fn before_leaving(&self, stack: &Stack) -> usize {
         match stack.slots().next().map(|(_, slot)| slot.get()) {

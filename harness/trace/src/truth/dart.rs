@@ -37,6 +37,10 @@ impl Dart {
         self.code = stop.process.modules.iter().flat_map(code_in).collect();
     }
 
+    pub fn is_loaded(&self) -> bool {
+        !self.code.is_empty()
+    }
+
     fn holds(&self, pc: u64) -> bool {
         self.code.iter().any(|code| code.contains(&pc))
     }
@@ -63,7 +67,7 @@ impl Dart {
 
     /// Looks for changes that the latest instruction has made to older frames.
     pub fn watch(&mut self, truth: &mut Truth, stop: &Stop<'_>, before: Option<&Step>, now: &Step) {
-        if self.code.is_empty() {
+        if !self.is_loaded() {
             return;
         }
         self.landed = self.landed.filter(|sp| *sp == now.frame.sp && now.decoded.kind != Kind::Call);

@@ -29,6 +29,8 @@ pub enum Event {
     Suspension,
     /// PyPy's shared code finished the frame that had called it.
     AbandonedCall,
+    /// A coroutine's frames were copied onto the stack.
+    StackCopy,
 }
 
 impl Event {
@@ -47,6 +49,7 @@ impl Event {
             Self::Thaw => "thaw",
             Self::Suspension => "suspension",
             Self::AbandonedCall => "abandoned-call",
+            Self::StackCopy => "stack-copy",
         }
     }
 }

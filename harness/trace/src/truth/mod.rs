@@ -4,6 +4,7 @@
 //! reaches a frame's return address, or its stack pointer. So returns by jump,
 //! `longjmp`, throws and stack switches need no list of function names.
 
+mod copying;
 mod damage;
 mod dart;
 mod event;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 use framecheck_recording::{Arch, CallPath, Frame, Process, Registers, Stop};
 
+use self::copying::Copying;
 use self::damage::Damage;
 use self::dart::Dart;
 pub use self::event::Event;
@@ -47,8 +49,8 @@ pub struct Handover {
     /// Their callers afterwards. The newest is the frame that it lands in.
     pub after: Stack,
     /// For this many stops before this one, the runtime was overwriting a live
-    /// frame's saved registers with those of the landing. No unwinder can know
-    /// the stack then.
+    /// frame's saved registers with those of the landing, or copying a coroutine's
+    /// frames onto the stack. No unwinder can know the stack then.
     pub damaged: usize,
 }
 
@@ -85,6 +87,11 @@ struct Step {
     decoded: Decoded,
 }
 
+/// At the first instruction of a function.
+fn first_argument(stop: &Stop<'_>) -> u64 {
+    stop.registers.general[if stop.process.arch == Arch::X86_64 { 5 } else { 0 }]
+}
+
 /// Follows one thread.
 pub(crate) struct Truth {
     arch: Arch,
@@ -104,6 +111,7 @@ pub(crate) struct Truth {
     /// callers. `longjmp` and context switches land on these.
     landings: HashMap<Frame, Stack>,
     damage: Damage,
+    copying: Copying,
     /// The frames that handlers have interrupted, newest last.
     signals: Vec<Saved>,
     /// The JVM that the process has loaded, and the process as it was last searched for one.
@@ -132,6 +140,7 @@ impl Truth {
             switched_down_from: None,
             landings,
             damage,
+            copying: Copying::default(),
             signals: Vec::new(),
             jvm: None,
             searched: None,
@@ -148,6 +157,7 @@ impl Truth {
     pub fn restart(&mut self, origin: Option<Origin>) {
         self.recent.clear();
         self.landings.clear();
+        self.copying = Copying::default();
         self.begin_era(origin);
     }
 
@@ -197,7 +207,7 @@ impl Truth {
                 self.jvm = Jvm::find(&stop)?;
             }
         }
-        let (mut jvm, before) = (self.jvm.take(), self.recent.back().copied());
+        let (mut jvm, before, left) = (self.jvm.take(), self.recent.back().copied(), self.stack.clone());
         let frame = self.dart.frame(&stop, before.as_ref());
         let step = Step { registers: *stop.registers, frame, decoded: self.decoder.decode(&stop) };
         if let Some(before) = &before {
@@ -212,6 +222,7 @@ impl Truth {
         let mut dart = std::mem::take(&mut self.dart);
         dart.watch(self, &stop, before.as_ref(), &step);
         self.dart = dart;
+        self.follow_copying(&stop, before.as_ref(), &left);
         self.damage.inspect(&stop, &self.stack);
         if self.recent.len() == Handover::LONGEST {
             self.recent.pop_front();
@@ -451,7 +462,10 @@ impl Truth {
         if by == Kind::IndirectJump && self.switched_down_from.is_none() {
             return None;
         }
-        match (self.landings.get(&here).cloned(), self.stack.base) {
+        // Where coroutines share the stack, another may have been suspended at the same place.
+        let is_plain_return = by == Kind::Return && self.switched_down_from.is_none();
+        let landing = self.landings.get(&here).filter(|_| !(is_plain_return && self.copying.has_copied));
+        match (landing.cloned(), self.stack.base) {
             // The trace began in a handler, which may since have changed what it returns to.
             (None, Base::Older { .. }) if by == Kind::SystemCall => {
                 let origin = self.disown_era();

@@ -76,7 +76,7 @@ fn word(stop: &Stop<'_>, base: u64, index: u64) -> Option<u64> {
 impl Published {
     /// Finds the mailbox, if the function that starts at `stop` has been given one.
     pub fn find(stop: &Stop<'_>) -> Option<Self> {
-        let mailbox = stop.registers.general[if stop.process.arch == Arch::X86_64 { 5 } else { 0 }];
+        let mailbox = super::first_argument(stop);
         let mut magic = [0; MAGIC.len()];
         stop.memory.read(mailbox, &mut magic).filter(|()| magic == *MAGIC)?;
         let (count, table) = (word(stop, mailbox, FUNCTIONS)?, word(stop, mailbox, FUNCTIONS + 1)?);

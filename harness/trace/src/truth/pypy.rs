@@ -27,7 +27,7 @@ fn is_pypy(module: &Module) -> bool {
     })
 }
 
-fn code_in(module: &Module) -> Vec<Range<u64>> {
+pub(super) fn code_in(module: &Module) -> Vec<Range<u64>> {
     let Ok(file) = object::File::parse(&*module.file) else { return Vec::new() };
     let code = file.segments().filter(|segment| segment.permissions().executable());
     let loaded = |address: u64| address.wrapping_add(module.bias);

@@ -76,6 +76,8 @@ struct Node {
     interrupted: bool,
     /// Where the return address was seen on the stack.
     slot: Cell<Slot>,
+    /// Where it was last seen. It tells this frame from another that has been copied over it.
+    home: Cell<Option<u64>>,
     older: Option<Rc<Node>>,
 }
 
@@ -112,6 +114,25 @@ impl Stack {
         self.nodes().map(|node| (node.frame, &node.slot))
     }
 
+    /// The callers, each with the place at which its return address was last seen.
+    pub(super) fn homes(&self) -> impl Iterator<Item = (Frame, &Cell<Option<u64>>)> {
+        self.nodes().map(|node| (node.frame, &node.home))
+    }
+
+    /// For each caller, whether a signal has interrupted it.
+    pub(super) fn interruptions(&self) -> impl Iterator<Item = bool> {
+        self.nodes().map(|node| node.interrupted)
+    }
+
+    /// The newest `count` callers, with `older` beneath them.
+    pub(super) fn newest_upon(&self, count: usize, older: Self) -> Self {
+        let newest: Vec<_> = self.nodes().take(count).collect();
+        newest.into_iter().rev().fold(older, |Self { newest: older, base }, node| {
+            let (slot, home) = (node.slot.clone(), node.home.clone());
+            Self { newest: Some(Rc::new(Node { slot, home, older, ..*node })), base }
+        })
+    }
+
     fn nodes(&self) -> impl Iterator<Item = &Node> {
         std::iter::successors(self.newest.as_deref(), |node| node.older.as_deref())
     }
@@ -127,6 +148,7 @@ impl Stack {
                 frame,
                 interrupted,
                 slot: Cell::new(Slot::Unseen),
+                home: Cell::new(None),
                 older: self.newest.clone(),
             })),
             base: self.base,

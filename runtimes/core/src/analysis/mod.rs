@@ -3,8 +3,8 @@
 //! Code is only ever decoded forwards, from an instruction that is known to be
 //! one. No prologue is matched against a pattern, so any order of saves and
 //! stack adjustments is understood. A layout holds for every visit to its pc,
-//! whatever a sample's registers are, so it can be cached. The one exception is a
-//! pc in the middle of a far jump.
+//! whatever a sample's registers are, so it can be cached. The exceptions are a
+//! pc in the middle of a far jump, and a call that restores a coroutine's stack.
 
 mod arrivals;
 mod blocks;
@@ -14,6 +14,7 @@ mod explore;
 mod layouts;
 mod queries;
 mod state;
+mod switches;
 mod value;
 
 use arrayvec::ArrayVec;
@@ -70,6 +71,8 @@ pub(crate) struct Analysis<'a> {
     pub changed_frame: bool,
     /// At a return address: the bytes of arguments that the call in progress will remove.
     pub released: u16,
+    /// At a return address: where that call has got to.
+    pub callee: Option<Pc>,
     /// The rule holds only for the registers of one sample, so it must not be cached.
     pub depends_on_sample: bool,
     /// What the runtime vouches for, if the code does not follow C's convention.
@@ -98,6 +101,7 @@ impl<'a> Analysis<'a> {
             lost_paths: false,
             changed_frame: false,
             released: 0,
+            callee: None,
             depends_on_sample: false,
             convention: None,
             renamed: ArrayVec::new(),
