@@ -13,30 +13,32 @@ The workload defines `run()`, which is called again and again. It may also defin
 Each function is rewritten to store a mark in raw memory when it starts, ahead of each
 statement, and when it leaves. The JIT keeps such stores in order, and inlines as before.
 A lambda, a comprehension, a coroutine, and a generator that yields from within an
-expression make no marks, and are not judged.
+expression make no marks, and are not judged. If the workload imports `greenlet`, each
+switch is marked too.
 """
 
 from __future__ import annotations
 
 import ast
 import importlib.util
+import itertools
 import os
 import struct
 import sys
 import tempfile
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import _cffi_backend
 import _vmprof
 import pypyjit
 
-RUNNING, ENTERED, LEAVING = range(3)
+RUNNING, ENTERED, LEAVING, SWITCH, RESUMED = range(5)
 MARK, FUNCTIONS, BODIES = 2, 3, 5
 DEPTH_SHIFT, NUMBER_SHIFT, SITE_SHIFT = 48, 24, 2
-MOST_BODIES = 1 << 16
+MOST_BODIES, MOST_TICKETS = 1 << 16, 1 << 24
 VMPROF_NAME, LONGEST_NAME = 2, 110
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
@@ -153,6 +155,25 @@ def load_libraries(workload: str) -> None:
                 load(name, spec.origin)
 
 
+def marking(switch: Callable[..., Any], tickets: Iterator[int]) -> Callable[..., Any]:
+    """The first mark has the depth 0, which is where a new greenlet starts."""
+
+    def marked(*arguments: Any, **keywords: Any) -> Any:
+        depth = mailbox[MARK] >> DEPTH_SHIFT << DEPTH_SHIFT
+        mailbox[MARK] = mark = next(tickets) % MOST_TICKETS << NUMBER_SHIFT | SWITCH
+        try:
+            return switch(*arguments, **keywords)
+        finally:
+            mailbox[MARK] = depth | mark | RESUMED
+
+    return marked
+
+
+def mark_switches(greenlet: Any) -> None:
+    tickets = itertools.count()
+    greenlet.switch, greenlet.throw = marking(greenlet.switch, tickets), marking(greenlet.throw, tickets)
+
+
 def function_ids(path: str | None) -> list[int]:
     """PyPy tells the id of a code object only in a profile. One that is gone gets 0."""
     with open(path, "w+b") if path else tempfile.TemporaryFile() as file:
@@ -198,6 +219,8 @@ def main() -> None:
     pypyjit.set_compile_hook(note_body, False)
     load_libraries(sys.argv[1])
     workload = load("workload", sys.argv[1])
+    if "greenlet" in sys.modules:
+        mark_switches(sys.modules["greenlet"].greenlet)
     ids = function_ids(sys.argv[2] if len(sys.argv) == 3 else None)
     if hasattr(workload, "background"):
         threading.Thread(target=drive, args=(workload, ids)).start()

@@ -10,7 +10,7 @@ use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
 use crate::codemap::Codemap;
 use crate::port::Port;
 use crate::threads::Threads;
-use crate::{Block, Thread};
+use crate::{Block, MachineFrame, Thread};
 
 /// Every program that RPython translates exports this.
 const START_UP: &str = "rpython_startup_code";
@@ -28,7 +28,8 @@ const PAGE: u64 = 4096;
 pub struct PyPy {
     pub(crate) port: Port,
     version: Option<String>,
-    /// The library's variables.
+    /// The library's code and variables.
+    text: Range<Address>,
     data: Range<Address>,
     pub(crate) codemap: Option<Codemap>,
     threads: Option<Threads>,
@@ -45,11 +46,16 @@ impl PyPy {
         let is_pypy = file.dynamic_symbols().any(|it| it.is_definition() && it.name() == Ok(START_UP));
         let data = file.segments().filter(|it| it.permissions().writable()).max_by_key(|it| it.size());
         let Some(data) = data.filter(|_| is_pypy) else { return Ok(None) };
-        let start = data.address().wrapping_add(bias);
+        let text = file.segments().filter(|it| it.permissions().executable()).max_by_key(|it| it.size());
+        let loaded = |segment: &object::Segment<'_, '_>| {
+            let start = segment.address().wrapping_add(bias);
+            Address(start)..Address(start.saturating_add(segment.size()))
+        };
         Ok(Some(Self {
             port: Port::new(arch_of(&file)?),
             version: version(&file),
-            data: Address(start)..Address(start.saturating_add(data.size())),
+            text: text.as_ref().map_or(Address(0)..Address(0), loaded),
+            data: loaded(&data),
             codemap: None,
             threads: None,
         }))
@@ -79,6 +85,15 @@ impl PyPy {
     /// outermost one's. A thread that has never run Python code has none.
     pub fn thread(&self, memory: &dyn Memory, stack: &Range<Address>) -> Option<Thread> {
         self.threads?.on(memory, stack)
+    }
+
+    /// The thread of a whole walk. In a greenlet that ends in PyPy's own code, anywhere on the
+    /// thread's stack, so [`PyPy::thread`] would find none.
+    pub fn thread_of(&self, memory: &dyn Memory, frames: &[MachineFrame]) -> Option<Thread> {
+        let (newest, oldest) = (frames.first()?, frames.last()?);
+        self.thread(memory, &(newest.sp..oldest.sp)).or_else(|| {
+            self.threads.filter(|_| self.text.contains(&oldest.pc.address))?.above(memory, oldest.sp)
+        })
     }
 
     /// The loop or bridge that holds the byte at `address`.

@@ -142,7 +142,7 @@ impl PyPy {
 
 impl Merge<'_> {
     fn run(&mut self, thread: Thread, frames: &[MachineFrame]) -> Result<ControlFlow<()>, Error> {
-        let mut entries = thread.entries(self.memory);
+        let mut entries = thread.entries(self.memory, frames.first().map_or(Address(u64::MAX), |it| it.sp));
         let mut next_jitted = first_jitted(entries.clone())?;
         for (index, frame) in frames.iter().enumerate() {
             let end = frames.get(index + 1).map_or(frame.sp, |caller| caller.sp);
@@ -153,6 +153,12 @@ impl Merge<'_> {
                     return Ok(ControlFlow::Break(()));
                 }
                 next_jitted = first_jitted(entries.clone())?;
+            }
+            // A call is made with the entry in place. So this shadow stack is another greenlet's, as it
+            // is for a moment after a switch and ahead of a new greenlet.
+            let is_calling = frame.pc.kind == PcKind::Returned && index + 1 < frames.len();
+            if !has_entry && is_calling && self.pypy.block_at(self.memory, frame.pc.inside())?.is_some() {
+                return Ok(ControlFlow::Break(()));
             }
             // The extent of the last frame is unknown, and so is its place in the order.
             if index + 1 < frames.len() && self.jitted(index, frame.pc, has_entry)?.is_break() {

@@ -22,6 +22,8 @@ const MOST_ENTRIES: u32 = 1 << 22;
 /// `stack_end` is the highest stack pointer at any check for overflow, so a thread that has
 /// returned from all such checks may be this far above it.
 const ABOVE_STACK_END: u64 = 16 << 10;
+/// No heap lies within this many bytes below a stack pointer.
+const GUARD: u64 = 4096;
 
 pub(crate) const CODE_TAG: u64 = 1;
 pub(crate) const JITTED_TAG: u64 = 3;
@@ -41,6 +43,7 @@ pub struct Thread {
     port: Port,
     /// Its `vmprof_tl_stack`.
     slot: Address,
+    stack_end: u64,
 }
 
 /// An entry of a shadow stack.
@@ -73,14 +76,14 @@ impl Threads {
             Ok(Entry::Code(id)) => id % 4 == 0,
             other => matches!(other, Ok(Entry::Jitted(_))),
         };
-        self.each(memory).any(|(thread, _)| {
-            let mut entries = thread.entries(memory).peekable();
+        self.each(memory).any(|thread| {
+            let mut entries = thread.entries(memory, Address(u64::MAX)).peekable();
             entries.peek().is_some() && entries.all(is_known)
         })
     }
 
-    /// Each thread, with its `stack_end`. Threads that come and go meanwhile may cut it short.
-    fn each(self, memory: &dyn Memory) -> impl Iterator<Item = (Thread, u64)> {
+    /// Threads that come and go meanwhile may cut it short.
+    fn each(self, memory: &dyn Memory) -> impl Iterator<Item = Thread> {
         let (port, mut cycle) = (self.port, Cycle::default());
         let mut next = port.read(memory, self.head, 3).map_or(self.head, Address);
         let blocks = core::iter::from_fn(move || {
@@ -88,7 +91,7 @@ impl Threads {
             let [ready, stack_end, _, after] = port.words(memory, block).ok()?;
             next = Address(after);
             let slot = block.offset((self.field * port.word()).cast_signed()).ok()?;
-            Some((ready as u32 == READY_IN_THREAD).then_some((Thread { port, slot }, stack_end)))
+            Some((ready as u32 == READY_IN_THREAD).then_some(Thread { port, slot, stack_end }))
         });
         blocks.take(MOST_THREADS).flatten()
     }
@@ -96,14 +99,22 @@ impl Threads {
     /// The thread whose frames lie in `stack`.
     pub fn on(self, memory: &dyn Memory, stack: &Range<Address>) -> Option<Thread> {
         let ends = stack.start.0.saturating_sub(ABOVE_STACK_END)..=stack.end.0;
-        let near = self.each(memory).filter(|(_, stack_end)| ends.contains(stack_end));
-        near.max_by_key(|(_, stack_end)| *stack_end).map(|(thread, _)| thread)
+        self.each(memory).filter(|it| ends.contains(&it.stack_end)).max_by_key(|it| it.stack_end)
+    }
+
+    /// The thread whose stack holds `sp`, given that some thread's does.
+    pub fn above(self, memory: &dyn Memory, sp: Address) -> Option<Thread> {
+        self.each(memory).filter(|it| it.stack_end >= sp.0).min_by_key(|it| it.stack_end)
     }
 }
 
 impl Thread {
     /// Its shadow stack, newest first. An entry is `next`, `value` and `kind`.
-    pub(crate) fn entries(self, memory: &dyn Memory) -> impl Iterator<Item = Result<Entry, Error>> + Clone {
+    ///
+    /// Only a JIT frame's is on the machine stack, which is in use down to `sp`. Anything else there
+    /// is what a switch of greenlets has copied over one.
+    pub(crate) fn entries(self, memory: &dyn Memory, sp: Address) -> impl Iterator<Item = Result<Entry, Error>> + Clone {
+        let (lowest, highest) = (sp.0.saturating_sub(GUARD), self.stack_end);
         let (mut next, mut cycle) = (self.port.link(memory, self.slot, 0).transpose(), Cycle::default());
         core::iter::from_fn(move || {
             Some(next.take()?.and_then(|address| {
@@ -111,12 +122,14 @@ impl Thread {
                     return Err(Error::Metadata(address));
                 }
                 let [older, value, kind] = self.port.words(memory, address)?;
-                next = (older != 0).then_some(Ok(Address(older)));
-                Ok(match kind {
-                    CODE_TAG => Entry::Code(value),
+                let entry = match kind {
                     JITTED_TAG => Entry::Jitted(address),
+                    _ if (lowest..highest).contains(&address.0) => return Err(Error::Metadata(address)),
+                    CODE_TAG => Entry::Code(value),
                     _ => Entry::Other,
-                })
+                };
+                next = (older != 0).then_some(Ok(Address(older)));
+                Ok(entry)
             }))
         })
     }

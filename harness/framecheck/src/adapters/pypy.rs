@@ -41,18 +41,21 @@ impl Adapter for Python {
         if is_jitted {
             pypy.find_codemap(memory);
         }
-        let (path, frames) =
-            (logical.path.insert(Vec::new()), walked.iter().map(|it| MachineFrame { pc: it.pc, sp: it.sp }));
+        let frames: Vec<_> = walked.iter().map(|it| MachineFrame { pc: it.pc, sp: it.sp }).collect();
+        let path = logical.path.insert(Vec::new());
         let mut add = |python: PythonFrame| {
             let frame = if let Running::Jitted { frame, .. } = python.running { Some(frame) } else { None };
             path.push(Called { function: python.id, frame });
             if path.len() < MOST_FRAMES { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
-        let stack = walked.first().zip(walked.last()).map(|(newest, oldest)| newest.sp..oldest.sp);
-        logical.is_path_in_doubt = match stack.and_then(|stack| pypy.thread(memory, &stack)) {
+        let thread = match frames.first().zip(frames.last()) {
+            Some((newest, oldest)) if !is_whole => pypy.thread(memory, &(newest.sp..oldest.sp)),
+            _ => pypy.thread_of(memory, &frames),
+        };
+        logical.is_path_in_doubt = match thread {
             Some(thread) => pypy
                 .python_frames(
-                    Sample { memory, thread, frames: &frames.collect::<Vec<_>>() },
+                    Sample { memory, thread, frames: &frames },
                     bridges,
                     &mut add,
                 )

@@ -241,18 +241,6 @@ impl Truth {
         })
     }
 
-    fn path(&mut self, stop: &Stop<'_>) -> Result<Option<CallPath>, Error> {
-        let Some(published) = &mut self.published else { return Ok(None) };
-        let frames = std::iter::once(stop.frame()).chain(self.stack.callers());
-        let generated: Vec<_> = frames.filter(|frame| self.pypy.holds(frame.pc)).collect();
-        let path = published.observe(stop, &generated, self.pypy.holds(stop.registers.pc));
-        path.map(Some).ok_or_else(|| {
-            Error::Unsupported(
-                "the call path that the program publishes is unreadable, or contradicts itself".into(),
-            )
-        })
-    }
-
     /// Takes the effect of the instruction `before`, which has led to `now`.
     fn advance(
         &mut self,

@@ -10,14 +10,18 @@
 //! | 5, 6 | the same for the start and end of each compiled body, without its slow paths and stubs |
 //!
 //! A mark has the function's depth in bits 48 and up, its number from bit 24, a site from bit 2
-//! that makes each mark differ from the last, and a [kind](ENTERED) below that.
+//! that makes each mark differ from the last, and a [kind](ENTERED) below that. A mark for a
+//! [switch of greenlets](SWITCH) has a ticket in the place of the number.
 
 use std::cell::OnceCell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::rc::Rc;
 
 use framecheck_recording::{Activation, Arch, CallPath, Frame, Stop};
+
+use super::{Truth, first_argument};
+use crate::Error;
 
 const MAGIC: &[u8; 16] = b"framecheck path\0";
 const MARK: u64 = 2;
@@ -31,6 +35,9 @@ const ENTERED: u64 = 1;
 /// It is about to end or be suspended, and the depth is its caller's. Any other kind says
 /// only that it is running.
 const LEAVING: u64 = 2;
+/// The greenlet is about to switch away, or with [`RESUMED`] has come back. Both marks have one ticket.
+const SWITCH: u64 = 3;
+const RESUMED: u64 = 4;
 
 /// A machine frame of generated code.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,6 +74,11 @@ pub(super) struct Published {
     next_serial: usize,
     leaving: Option<u64>,
     entering: Rc<OnceCell<Option<u64>>>,
+    /// The `running` and `serials` of each greenlet that has switched away, by its ticket.
+    suspended: HashMap<u64, (Vec<Running>, Vec<usize>)>,
+    has_switched: bool,
+    /// This greenlet was suspended before the trace, so its marks have no known callers.
+    is_lost: bool,
 }
 
 fn word(stop: &Stop<'_>, base: u64, index: u64) -> Option<u64> {
@@ -76,7 +88,7 @@ fn word(stop: &Stop<'_>, base: u64, index: u64) -> Option<u64> {
 impl Published {
     /// Finds the mailbox, if the function that starts at `stop` has been given one.
     pub fn find(stop: &Stop<'_>) -> Option<Self> {
-        let mailbox = super::first_argument(stop);
+        let mailbox = first_argument(stop);
         let mut magic = [0; MAGIC.len()];
         stop.memory.read(mailbox, &mut magic).filter(|()| magic == *MAGIC)?;
         let (count, table) = (word(stop, mailbox, FUNCTIONS)?, word(stop, mailbox, FUNCTIONS + 1)?);
@@ -98,20 +110,32 @@ impl Published {
             next_serial: 0,
             leaving: None,
             entering,
+            suspended: HashMap::new(),
+            has_switched: false,
+            is_lost: false,
         })
+    }
+
+    /// Between one greenlet's last mark and the next one's first, nothing says whose frames PyPy lists.
+    fn is_known(&self) -> bool {
+        !(self.has_switched && self.running.is_empty())
     }
 
     /// The path at `stop`. `generated` are its machine frames that are in generated code,
     /// newest first, and `is_in_one` says that the stop's own is among them.
-    pub fn observe(&mut self, stop: &Stop<'_>, generated: &[Frame], is_in_one: bool) -> Option<CallPath> {
+    fn observe(&mut self, stop: &Stop<'_>, generated: &[Frame], is_in_one: bool) -> Option<CallPath> {
+        let mark = word(stop, self.mailbox, MARK)?;
+        let is_new = std::mem::replace(&mut self.mark, mark) != mark;
+        if is_new && mark & 3 == SWITCH {
+            self.take_switch();
+        }
         self.serials.truncate(generated.len());
         while self.serials.len() < generated.len() {
             self.serials.push(self.next_serial);
             self.next_serial += 1;
         }
         self.read_bodies(stop)?;
-        let mark = word(stop, self.mailbox, MARK)?;
-        if std::mem::replace(&mut self.mark, mark) != mark {
+        if is_new && mark & 3 != SWITCH && !self.is_lost {
             self.take_mark(is_in_one)?;
         }
         let is_carried = |host: Host| {
@@ -156,6 +180,21 @@ impl Published {
         Some(())
     }
 
+    fn take_switch(&mut self) {
+        let _ = std::mem::take(&mut self.entering).set(None);
+        let ticket = self.mark >> 24 & 0xff_ffff;
+        let own = (std::mem::take(&mut self.running), std::mem::take(&mut self.serials));
+        let was_lost = std::mem::take(&mut self.is_lost);
+        (self.leaving, self.has_switched) = (None, true);
+        if self.mark & RESUMED == 0 {
+            self.suspended.extend((!was_lost).then_some((ticket, own)));
+        } else if let Some(resumed) = self.suspended.remove(&ticket) {
+            (self.running, self.serials) = resumed;
+        } else {
+            self.is_lost = true;
+        }
+    }
+
     fn take_mark(&mut self, is_generated: bool) -> Option<()> {
         let (depth, kind) = ((self.mark >> 48) as usize, self.mark & 3);
         let function = *self.ids.get((self.mark >> 24 & 0xff_ffff) as usize).filter(|id| **id != 0)?;
@@ -169,7 +208,7 @@ impl Published {
             self.running.truncate(depth.checked_sub(1)?);
             // Generated code begins its callees itself, even those that the interpreter then runs.
             let is_listed = !is_generated
-                && self.running.last().is_none_or(|caller| {
+                && self.running.last().map_or(!self.has_switched || hosts == 0, |caller| {
                     caller.hosts >= hosts && !caller.host.is_some_and(|host| self.is_alive(host))
                 });
             self.running.push(Running { function, is_listed, host: None, is_inlined: false, hosts });
@@ -191,5 +230,20 @@ impl Published {
             let has_left = self.running[index].host.is_some_and(|host| !self.is_alive(host));
             self.running[index].is_listed |= has_left && self.running[index].is_inlined;
         }
+    }
+}
+
+impl Truth {
+    pub(super) fn path(&mut self, stop: &Stop<'_>) -> Result<Option<CallPath>, Error> {
+        let Some(published) = &mut self.published else { return Ok(None) };
+        let frames = std::iter::once(stop.frame()).chain(self.stack.callers());
+        let generated: Vec<_> = frames.filter(|frame| self.pypy.holds(frame.pc)).collect();
+        let path =
+            published.observe(stop, &generated, self.pypy.holds(stop.registers.pc)).ok_or_else(|| {
+                Error::Unsupported(
+                    "the call path that the program publishes is unreadable, or contradicts itself".into(),
+                )
+            })?;
+        Ok(published.is_known().then_some(path))
     }
 }

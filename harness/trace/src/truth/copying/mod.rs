@@ -143,7 +143,8 @@ impl Truth {
     /// Gives up the callers that are being overwritten, and returns for how many stops they have
     /// been. One return address alone may only have been patched, unless a handover follows.
     fn follow_overwriting(&mut self, stop: &Stop<'_>) -> usize {
-        let gone = homes::are_gone(stop, stop.frame().sp, false, &self.stack).take(WATCHED_FRAMES).enumerate();
+        let gone =
+            homes::are_gone(stop, stop.frame().sp, false, &self.stack).take(WATCHED_FRAMES).enumerate();
         let gone: Vec<_> = gone.filter_map(|(index, is_gone)| is_gone.then_some(index)).collect();
         self.copying.gone_for = match (gone.len(), self.copying.gone_for) {
             (0, _) => 0,

@@ -100,7 +100,13 @@ impl<'a> Code<'a> {
         first.and_then(|(decoded, next)| self.restoring_call(next - u64::from(decoded.length))).is_some()
     }
 
+    /// On arm, a call may change the instruction set.
     fn is_switch(&mut self, entry: u64) -> bool {
+        let sets = &[false, true][..if self.arch == Arch::Arm { 2 } else { 1 }];
+        sets.iter().any(|&is_thumb| Code { decoder: self.decoder, is_thumb, ..*self }.saves_and_moves(entry))
+    }
+
+    fn saves_and_moves(&mut self, entry: u64) -> bool {
         let calls: Vec<_> = self.line(entry).filter(|(decoded, _)| decoded.kind == Kind::Call).collect();
         calls.into_iter().any(|(_, next)| self.leads_to_move(next))
     }

@@ -75,7 +75,8 @@ impl Truth {
     /// Beneath the newest `count` callers, puts those of the saved coroutine that has most of its
     /// frames in memory at `sp`.
     fn resume_saved(&mut self, stop: &Stop<'_>, sp: u64, count: usize) {
-        let in_memory = |callers| homes::are_gone(stop, sp, true, callers).take_while(|is_gone| !is_gone).count();
+        let in_memory =
+            |callers| homes::are_gone(stop, sp, true, callers).take_while(|is_gone| !is_gone).count();
         let alike = self.copying.saved.get(&sp).into_iter().flatten();
         match alike.rev().max_by_key(|callers| in_memory(callers)).cloned() {
             Some(callers) => {
