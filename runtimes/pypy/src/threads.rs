@@ -113,7 +113,11 @@ impl Thread {
     ///
     /// Only a JIT frame's is on the machine stack, which is in use down to `sp`. Anything else there
     /// is what a switch of greenlets has copied over one.
-    pub(crate) fn entries(self, memory: &dyn Memory, sp: Address) -> impl Iterator<Item = Result<Entry, Error>> + Clone {
+    pub(crate) fn entries(
+        self,
+        memory: &dyn Memory,
+        sp: Address,
+    ) -> impl Iterator<Item = Result<Entry, Error>> + Clone {
         let (lowest, highest) = (sp.0.saturating_sub(GUARD), self.stack_end);
         let (mut next, mut cycle) = (self.port.link(memory, self.slot, 0).transpose(), Cycle::default());
         core::iter::from_fn(move || {

@@ -54,11 +54,7 @@ impl Adapter for Python {
         };
         logical.is_path_in_doubt = match thread {
             Some(thread) => pypy
-                .python_frames(
-                    Sample { memory, thread, frames: &frames },
-                    bridges,
-                    &mut add,
-                )
+                .python_frames(Sample { memory, thread, frames: &frames }, bridges, &mut add)
                 .map_or(true, |written| written.is_cut || written.may_be_incomplete),
             None => is_jitted || !is_whole,
         };
