@@ -4,6 +4,7 @@
 //! reaches a frame's return address, or its stack pointer. So returns by jump,
 //! `longjmp`, throws and stack switches need no list of function names.
 
+mod arrival;
 mod copying;
 mod damage;
 mod dart;
@@ -33,11 +34,9 @@ pub use self::stack::{Base, Confirmed, Era, Origin, Stack};
 use crate::decode::{Decoded, Kind};
 use crate::{Decoder, Error};
 
-/// An unwinding runtime may drop this many bytes of pushed arguments as it lands.
-const LARGEST_ARGUMENTS: u64 = 256;
 /// A frame record has its return address within this many words of the frame pointer.
 const LARGEST_RECORD: u64 = 3;
-/// A loaded stack pointer that is lower by more than this may be another stack's.
+/// A loaded stack pointer that differs by more than this may be another stack's.
 const SMALLEST_SWITCH: u64 = 1024;
 
 /// A jump out of the running function's frame, seen in hindsight. During its
@@ -276,10 +275,11 @@ impl Truth {
                 self.follow_moved_return_address(stop, now);
             }
         } else {
+            let is_native = jvm.is_none() && !self.dart.is_loaded();
             let is_taken = self.dart.is_landing(now.frame)
                 || jvm.zip(from).is_some_and(|(jvm, from)| jvm.transfer(self, stop, &from, decoded.kind));
             if !is_taken && matches!(decoded.kind, Kind::Return | Kind::IndirectJump | Kind::SystemCall) {
-                self.handover = self.arrive(now.frame, decoded.kind);
+                self.handover = self.arrive(now.frame, decoded.kind, is_native);
                 self.event = self.handover.is_some().then_some(Event::NonLocalJump);
             }
             (self.straight, self.switched_down_from) = (0, None);
@@ -404,87 +404,5 @@ impl Truth {
     fn begin_era(&mut self, origin: Option<Origin>) {
         self.stack = Stack::new(Base::Older { era: self.eras.len(), returned: 0 });
         self.eras.push(Era { confirmed: Vec::new(), origin });
-    }
-
-    /// Control has reached `here` by way of a register, the stack or the kernel.
-    fn arrive(&mut self, here: Frame, by: Kind) -> Option<Handover> {
-        let Some((caller, older)) = self.stack.split() else { return self.arrive_without_callers(here, by) };
-        // On arm, a saved pc may have the Thumb bit.
-        if caller == here || (by == Kind::SystemCall && self.stack.is_interrupted() && caller.sp == here.sp) {
-            self.landings.insert(here, older.clone());
-            self.change(older);
-            return None;
-        }
-        // With a link register, a function that has no frame shares its
-        // caller's stack pointer.
-        let has_left = here.sp > caller.sp || (here.sp == caller.sp && self.arch.link().is_none());
-        if by == Kind::IndirectJump && !has_left && self.switched_down_from.is_none() {
-            return None;
-        }
-        if by == Kind::Return && caller.pc == here.pc && !self.landings.contains_key(&here) {
-            // The function removed its own arguments.
-            self.change(older);
-            return None;
-        }
-        let live = || {
-            let near = |(frame, _): &(Frame, Stack)| {
-                here.sp.checked_sub(frame.sp).is_some_and(|above| above <= LARGEST_ARGUMENTS)
-            };
-            let (frame, older) = self.stack.unwindings().filter(near).last()?;
-            // Above the oldest known frame may lie one that we have never seen.
-            (frame.sp == here.sp || older.callers().next().is_some()).then_some(older)
-        };
-        let known = || self.landings.get(&here).cloned();
-        if has_left || self.switched_down_from.is_some() {
-            // A landing pad may follow a call that an earlier activation left
-            // suspended, so a live frame with this very stack pointer goes first.
-            let is_live = self.stack.callers().any(|frame| frame.sp == here.sp);
-            let after = if is_live { live() } else { known().or_else(live) };
-            return Some(self.hand_over(here, after));
-        }
-        // A return instruction that stays inside its frame is a jump.
-        known().map(|after| self.hand_over(here, Some(after)))
-    }
-
-    fn arrive_without_callers(&mut self, here: Frame, by: Kind) -> Option<Handover> {
-        if by == Kind::IndirectJump && self.switched_down_from.is_none() {
-            return None;
-        }
-        // Where coroutines share the stack, another may have been suspended at the same place.
-        let is_plain_return = by == Kind::Return && self.switched_down_from.is_none();
-        let landing = self.landings.get(&here).filter(|_| !(is_plain_return && self.copying.has_copied));
-        match (landing.cloned(), self.stack.base) {
-            // The trace began in a handler, which may since have changed what it returns to.
-            (None, Base::Older { .. }) if by == Kind::SystemCall => {
-                let origin = self.disown_era();
-                self.restart(origin);
-                None
-            }
-            (None, Base::Older { .. }) if self.switched_down_from.is_none() => {
-                self.pop(here.into());
-                None
-            }
-            (after, _) => Some(self.hand_over(here, after)),
-        }
-    }
-
-    /// Moves to the stack `after`, or to one of which nothing is known.
-    fn hand_over(&mut self, here: Frame, after: Option<Stack>) -> Handover {
-        let holds_target =
-            |step: &Step| step.registers.general.iter().any(|value| self.arch.strip(*value) == here.pc);
-        let stops = self.straight.max(self.latest(holds_target));
-        let damaged = self.damage.before_leaving(&self.stack);
-        // The stack that is left may only be suspended.
-        let left: Vec<_> = self.stack.unwindings().collect();
-        match after {
-            Some(after) => self.stack = after,
-            None => {
-                let above_all = left.iter().all(|(frame, _)| frame.sp < here.sp);
-                self.begin_era(self.base_origin().filter(|origin| above_all && here.sp < origin.highest));
-            }
-        }
-        self.landings.extend(left);
-        self.change(self.stack.clone());
-        Handover { stops, after: self.stack.with(here, false), damaged }
     }
 }

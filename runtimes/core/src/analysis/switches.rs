@@ -64,13 +64,20 @@ impl Analysis<'_> {
     fn base(&mut self, calls: &[(Option<Place>, Place)]) -> Option<RangeInclusive<Address>> {
         calls.iter().enumerate().skip(2).find_map(|(index, &(callee, last))| {
             let (_, first) = *calls[..index - 1].iter().find(|(other, _)| *other == callee)?;
-            let (switch, (_, body)) = (callee?.address, calls[index - 1]);
-            let code = self.code_at(switch).filter(|code| code.is_entry(switch))?;
-            outline(self.target.memory, &code).switch?;
+            let (_, body) = calls[index - 1];
+            outline(self.target.memory, &self.function_at(callee?.address)?).switch?;
             let repeats = self.state_at(returned(body), &[Some(returned(last))]).is_some();
             (!repeats && self.can_return(first)? && !self.can_return(body)?)
                 .then_some(body.address..=last.address)
         })
+    }
+
+    /// The function that a call to `entry` runs. A compiler may leave a jump where it has specialised one.
+    fn function_at(&self, entry: Address) -> Option<Code> {
+        let entered = |entry| self.code_at(entry).filter(|code| code.is_entry(entry));
+        let code = entered(entry)?;
+        let first = sweep(self.target.memory, &code).next()?;
+        if let Flow::Jump(target) = first.flow { entered(target.address) } else { Some(code) }
     }
 
     fn can_return(&mut self, from: Place) -> Option<bool> {

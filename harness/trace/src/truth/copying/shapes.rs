@@ -107,6 +107,9 @@ impl<'a> Code<'a> {
     }
 
     fn saves_and_moves(&mut self, entry: u64) -> bool {
+        // A compiler may leave a jump where it has specialised a function.
+        let first = self.decoder.decode_at(self.memory, entry, self.is_thumb);
+        let entry = first.target.filter(|_| first.kind != Kind::Call).unwrap_or(entry);
         let calls: Vec<_> = self.line(entry).filter(|(decoded, _)| decoded.kind == Kind::Call).collect();
         calls.into_iter().any(|(_, next)| self.leads_to_move(next))
     }
