@@ -19,6 +19,10 @@ int main(void) {
     getcontext(&task);
     task.uc_stack = (stack_t){.ss_sp = malloc(1 << 16), .ss_size = 1 << 16};
     makecontext(&task, run, 0);
+#ifdef FOREVER
+    for (;;)
+        yield(&scheduler, &task);
+#endif
     for (int i = 0; i < 3; i++)
         yield(&scheduler, &task);
     return turns != 5;

@@ -1,30 +1,30 @@
-"""Greenlets at equal and unequal depths, and one that starts and ends in each round."""
+"""Greenlets that start, switch at different depths, are thrown into and end."""
 
 from greenlet import getcurrent, greenlet
 
 WARM_UP = 3000
 
 
-def leaf(x):
-    return x + 1
-
-
 def pause(x):
-    return getcurrent().parent.switch(leaf(x))
+    return getcurrent().parent.switch(x + 1)
 
 
 def produce():
-    for i in range(2):
-        pause(i)
+    pause(1)
+
+
+def relay(x):
+    return pause(-x)
 
 
 def consume():
-    for i in range(2):
-        pause(-i)
+    while True:
+        relay(2)
 
 
 def run():
-    tasks = [greenlet(produce), greenlet(consume)]
-    for _ in range(3):
-        for task in tasks:
-            task.switch()
+    producer, consumer = greenlet(produce), greenlet(consume)
+    producer.switch()
+    consumer.switch()
+    producer.switch()
+    consumer.throw()

@@ -11,6 +11,7 @@ import threading
 import time
 
 import _vmprof
+from greenlet import getcurrent, greenlet
 
 ROUNDS = 20_000
 never, _ = os.pipe()
@@ -45,6 +46,18 @@ def interpreted():
     nest(3, never)
 
 
+def suspended():
+    getcurrent().parent.switch()
+    jitted()
+
+
+def in_a_greenlet():
+    """It is resumed from other frames than those that lay beneath it when it started."""
+    task = greenlet(suspended)
+    task.switch()
+    max([task], key=greenlet.switch)
+
+
 def own_stack(thread):
     frame, names = sys._current_frames()[thread.ident], []
     while frame:
@@ -59,7 +72,8 @@ def is_parked(thread):
         return file.read().split()[1:2] == [hex(never)]
 
 
-threads = [threading.Thread(target=target, daemon=True) for target in (interpreted, jitted, recursive)]
+targets = (interpreted, jitted, recursive, in_a_greenlet)
+threads = [threading.Thread(target=target, daemon=True) for target in targets]
 for thread in threads:
     thread.start()
     while not is_parked(thread):

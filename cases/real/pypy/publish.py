@@ -174,8 +174,18 @@ def mark_switches(greenlet: Any) -> None:
     greenlet.switch, greenlet.throw = marking(greenlet.switch, tickets), marking(greenlet.throw, tickets)
 
 
-def function_ids(path: str | None) -> list[int]:
-    """PyPy tells the id of a code object only in a profile. One that is gone gets 0."""
+def may_overflow(workload: str) -> bool:
+    with open(workload, "rb") as file:
+        nodes = ast.walk(ast.parse(file.read(), workload))
+    return any(isinstance(node, ast.Name) and node.id == "RecursionError" for node in nodes)
+
+
+def function_ids(path: str | None, overflows: bool) -> list[int]:
+    """PyPy tells the id of a code object only in a profile. One that is gone gets 0.
+
+    It is 1 higher if a call may end ahead of its first mark, as a generator's does that is closed
+    at once, and any that finds the stack full.
+    """
     with open(path, "w+b") if path else tempfile.TemporaryFile() as file:
         _vmprof.enable(os.dup(file.fileno()), 0.9, 0, 0, 0, 0)
         _vmprof.disable()
@@ -186,7 +196,7 @@ def function_ids(path: str | None) -> list[int]:
         name = text.encode()
         at = profile.find(struct.pack("<q", len(name)) + name)
         is_named = at > 0 and profile[at - 9] == VMPROF_NAME
-        ids.append(struct.unpack_from("<q", profile, at - 8)[0] | yields if is_named else 0)
+        ids.append(struct.unpack_from("<q", profile, at - 8)[0] | (yields or overflows) if is_named else 0)
     return ids
 
 
@@ -221,7 +231,7 @@ def main() -> None:
     workload = load("workload", sys.argv[1])
     if "greenlet" in sys.modules:
         mark_switches(sys.modules["greenlet"].greenlet)
-    ids = function_ids(sys.argv[2] if len(sys.argv) == 3 else None)
+    ids = function_ids(sys.argv[2] if len(sys.argv) == 3 else None, may_overflow(sys.argv[1]))
     if hasattr(workload, "background"):
         threading.Thread(target=drive, args=(workload, ids)).start()
         workload.background()

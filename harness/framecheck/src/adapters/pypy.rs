@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use framecheck_core::{Address, Memory, Runtime};
+use framecheck_core::{Address, Memory, Pc, Runtime};
 use framecheck_pypy::{Bridges, MachineFrame, PyPy, PythonFrame, Running, Sample};
 use framecheck_recording::Stop;
 
@@ -69,6 +69,7 @@ impl Adapter for Python {
     fn piece_at(&mut self, memory: &dyn Memory, pc: Address) -> Option<Piece> {
         let (pypy, _) = self.0.as_mut()?;
         pypy.find_codemap(memory);
+        pypy.code_at(memory, Pc::interrupted(pc)).ok()??;
         Some(match pypy.block_at(memory, pc).ok()? {
             Some(block) => Piece {
                 range: block.code.start.0..block.code.end.0,

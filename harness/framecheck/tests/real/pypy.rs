@@ -12,6 +12,7 @@ use framecheck_recording::{Arch, Stop};
 use framecheck_trace::{Launch, Start};
 
 use crate::build::{Build, HOST_BUILD, source};
+use crate::programs::stops_at_switch;
 use crate::support::{Spoiled, Trials, beside, is_thorough, results, runner};
 
 /// Stops in a nightly trial without an emulator. Others take only as many as their mechanism needs.
@@ -64,10 +65,12 @@ struct Workload {
     stacks: &'static [&'static str],
     /// Files, kinds of code and events that must be among what was stepped.
     shows: &'static [&'static str],
+    /// Functions of different greenlets, so that no stack may have two.
+    apart: &'static [&'static str],
 }
 
 const fn workload(name: &'static str, stops: u64, stacks: &'static [&'static str]) -> Workload {
-    Workload { name, stops, stacks, shows: &[] }
+    Workload { name, stops, stacks, shows: &[], apart: &[] }
 }
 
 static WORKLOADS: &[Workload] = &[
@@ -93,10 +96,16 @@ static WORKLOADS: &[Workload] = &[
         ..workload("failing_guards", 50_000, &["[leaf middle run]", "rare leaf middle run"])
     },
     Workload { shows: &["abandoned-call"], ..workload("overflow", 70_000, &["down] [down"]) },
+    Workload {
+        shows: &["stack-copy"],
+        apart: &["produce", "consume", "run"],
+        ..workload("greenlets", 35_000, &["pause produce", "pause relay consume"])
+    },
 ];
 
 /// The workloads that are left to the nightly jobs, for time.
 const NIGHTLY: [&str; 6] = ["generators", "exceptions", "threads", "library", "slow_paths", "overflow"];
+const NIGHTLY_ONLY: &str = "this PyPy workload runs only if FRAMECHECK_ALL_VERSIONS is set";
 
 pub fn add(trials: &mut Trials) {
     for pypy in [PyPy::DEBIAN, PyPy::CONDA, PyPy::EMULATED] {
@@ -104,19 +113,22 @@ pub fn add(trials: &mut Trials) {
             if is_thorough() || !NIGHTLY.contains(&workload.name) {
                 pypy.add(trials, workload.name, move |pypy| meets_the_bar(pypy, workload));
             } else {
-                trials.skip(
-                    pypy.title(workload.name),
-                    "this PyPy workload runs only if FRAMECHECK_ALL_VERSIONS is set",
-                );
+                trials.skip(pypy.title(workload.name), NIGHTLY_ONLY);
             }
         }
     }
     PyPy::DEBIAN.add(trials, "an-unmodified-script", unmodified);
     PyPy::DEBIAN.add(trials, "merging-equal-neighbours-is-wrong", merging);
+    let name = "a-call-that-overflows-before-its-first-mark";
+    if is_thorough() {
+        PyPy::DEBIAN.add(trials, name, overflow_unannounced);
+    } else {
+        trials.skip(PyPy::DEBIAN.title(name), NIGHTLY_ONLY);
+    }
 }
 
-/// The core, which also sends out each Python stack that it gives.
-struct Telling(Core, Sender<Vec<Called>>);
+/// The core, which also sends out each Python stack that it gives, and whether it has stopped at a switch.
+struct Telling(Core, Sender<(Vec<Called>, bool)>);
 
 impl Unwinder for Telling {
     fn name(&self) -> &str {
@@ -129,7 +141,8 @@ impl Unwinder for Telling {
 
     fn unwind(&mut self, stop: &Stop<'_>) -> Answer {
         let answer = self.0.unwind(stop);
-        self.1.send(answer.logical.as_ref().unwrap().path.clone().unwrap()).unwrap();
+        let path = answer.logical.as_ref().unwrap().path.clone().unwrap();
+        self.1.send((path, stops_at_switch(&answer))).unwrap();
         answer
     }
 }
@@ -163,12 +176,19 @@ fn meets_the_bar(pypy: PyPy, workload: &Workload) {
     let stops = if is_thorough() && is_native { FULL } else { workload.stops };
     let (outcome, profile) = trace(pypy, workload.name, stops, Telling(Core::default(), sender));
     let (frames, python) = (outcome.frames, outcome.inlined);
+    let (paths, at_switch): (Vec<_>, Vec<_>) = receiver.try_iter().unzip();
+    // While a greenlet's frames are copied, nobody can know the stack, and the core must say so.
+    let copying = at_switch.into_iter().filter(|it| *it).count() as u64;
     let failures =
         report::failures(std::slice::from_ref(&outcome), false, &|_, _| workload.name.into()).to_string();
     assert!(
         frames.exact + frames.truncated + frames.unknown == stops
             && frames.truncated * 1000 <= stops * if is_native { 1 } else { 10 }
-            && frames.unknown * 100 <= stops
+            && if copying > 0 {
+                frames.unknown == copying && copying * 30 <= stops
+            } else {
+                frames.unknown * 100 <= stops
+            }
             && python.wrong == 0,
         "{failures}{frames:?} {python:?}"
     );
@@ -180,7 +200,11 @@ fn meets_the_bar(pypy: PyPy, workload: &Workload) {
             "{wanted} was not stepped"
         );
     }
-    let paths: HashSet<_> = receiver.try_iter().map(|path| spell(&path, &profile)).collect();
+    let paths: HashSet<_> = paths.iter().map(|path| spell(path, &profile)).collect();
+    for path in &paths {
+        let has = |name: &&&str| path.split([' ', '[', ']']).any(|word| word == **name);
+        assert!(workload.apart.iter().filter(has).count() < 2, "`{path}` mixes greenlets");
+    }
     for wanted in workload.stacks.iter().filter(|_| pypy.arch == Arch::X86_64) {
         assert!(paths.iter().any(|path| path.contains(wanted)), "no `{wanted}` in {paths:#?}");
     }
@@ -219,4 +243,11 @@ fn merging(pypy: PyPy) {
     };
     let (outcome, _) = trace(pypy, "recursion", 12_000, Spoiled::new(merge));
     assert!(outcome.frames.failed() == 0 && outcome.inlined.wrong > 500, "{:?}", outcome.inlined);
+}
+
+/// In mutual recursion, the function that finds the stack full is not the one that marks next.
+fn overflow_unannounced(pypy: PyPy) {
+    let (outcome, _) = trace(pypy, "mutual_overflow", 60_000, Core::default());
+    let (frames, python) = (outcome.frames, outcome.inlined);
+    assert!(frames.exact == 60_000 && python.wrong == 0 && python.unjudged > 0, "{frames:?} {python:?}");
 }

@@ -33,7 +33,7 @@ fn agrees(pypy: PyPy) {
     let program = start(pypy, &[&build.path("größe.prof"), "keep"]);
     let (threads, text) = (program.threads(), run(["stack", &program.pid()]).exits(0).stdout);
     let own = program.finish();
-    assert_eq!(own.lines().count(), 3);
+    assert_eq!(own.lines().count(), 4);
     for (id, expected) in own.lines().filter_map(|line| line.split_once(' ')) {
         let thread = threads.iter().find(|thread| thread["id"].as_u64() == id.parse().ok()).unwrap();
         let frames = python_frames(thread).iter().filter(|frame| frame["file"] == "parked.py");

@@ -6,7 +6,7 @@
 //! |---|---|
 //! | 0, 1 | the bytes `framecheck path\0` |
 //! | 2 | the latest mark |
-//! | 3, 4 | the length and address of a table of the functions' ids, by their numbers; a generator's is 1 higher |
+//! | 3, 4 | the length and address of a table of the functions' ids, by their numbers; it is 1 higher if a call may end with no mark |
 //! | 5, 6 | the same for the start and end of each compiled body, without its slow paths and stubs |
 //!
 //! A mark has the function's depth in bits 48 and up, its number from bit 24, a site from bit 2
@@ -65,7 +65,7 @@ pub(super) struct Published {
     mark: u64,
     ids: Vec<u64>,
     visible: Rc<HashSet<u64>>,
-    generators: Rc<HashSet<u64>>,
+    unannounced: Rc<HashSet<u64>>,
     bodies: Vec<Range<u64>>,
     /// Oldest first.
     running: Vec<Running>,
@@ -94,7 +94,7 @@ impl Published {
         let (count, table) = (word(stop, mailbox, FUNCTIONS)?, word(stop, mailbox, FUNCTIONS + 1)?);
         let ids: Vec<_> =
             (0..count.min(LONGEST_TABLE)).map(|index| word(stop, table, index)).collect::<Option<_>>()?;
-        let generators = Rc::new(ids.iter().filter(|id| *id & 1 == 1).map(|id| id - 1).collect());
+        let unannounced = Rc::new(ids.iter().filter(|id| *id & 1 == 1).map(|id| id - 1).collect());
         let ids: Vec<_> = ids.iter().map(|id| id & !1).collect();
         let (bodies, running, serials, entering) = Default::default();
         let (mark, visible) = (word(stop, mailbox, MARK)?, Rc::new(ids.iter().copied().collect()));
@@ -103,7 +103,7 @@ impl Published {
             mark,
             ids,
             visible,
-            generators,
+            unannounced,
             bodies,
             running,
             serials,
@@ -164,7 +164,7 @@ impl Published {
             leaving: self.leaving,
             entering: Some(self.entering.clone()),
             visible: Some(self.visible.clone()),
-            unannounced: self.generators.clone(),
+            unannounced: self.unannounced.clone(),
         })
     }
 
