@@ -1,5 +1,6 @@
 /* Coroutines that share the thread's stack, and copy their frames off it and back. The switch
- * moves the stack pointer and then copies. With -DJUMP it copies first, and ends in a longjmp. */
+ * moves the stack pointer and then copies. With -DJUMP it copies first, and ends in a longjmp.
+ * With -DLATE, so much runs first that a trace from a function has not seen its callers. */
 #include <alloca.h>
 #include <setjmp.h>
 #include <stdlib.h>
@@ -145,6 +146,10 @@ OPAQUE static void schedule(void) {
 int main(void) {
     char top;
     scheduler.top = &top;
+#ifdef LATE
+    for (volatile int i = 0; i < 20000; i++)
+        ;
+#endif
     schedule();
     return turns != 65;
 }

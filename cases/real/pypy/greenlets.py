@@ -9,8 +9,15 @@ def pause(x):
     return getcurrent().parent.switch(x + 1)
 
 
+def square(x):
+    return x * x
+
+
 def produce():
-    pause(1)
+    total = 0
+    for i in range(60):
+        total += square(i)
+    pause(total)
 
 
 def relay(x):

@@ -60,7 +60,8 @@ def in_a_greenlet():
 
 def own_stack(thread):
     frame, names = sys._current_frames()[thread.ident], []
-    while frame:
+    # PyPy links a greenlet's frames to those of its parent, which are not running.
+    while frame and frame.f_code.co_name != "_greenlet_start":
         if frame.f_code.co_filename == own_stack.__code__.co_filename:
             names.append(f"{frame.f_code.co_name}:{frame.f_code.co_firstlineno}")
         frame = frame.f_back

@@ -2,6 +2,7 @@
 //! needs, and is skipped without them.
 
 mod build;
+mod coroutines;
 mod dart;
 mod dart_sdk;
 mod dart_tables;
@@ -23,6 +24,7 @@ mod support;
 fn main() {
     let mut trials = support::Trials::default();
     programs::add(&mut trials);
+    coroutines::add(&mut trials);
     stack_maps::add(&mut trials);
     steppers::add(&mut trials);
     java::add(&mut trials);

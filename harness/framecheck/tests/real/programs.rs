@@ -1,17 +1,15 @@
 //! `framecheck trace` on real programs.
 
-use std::cell::Cell;
 use std::path::Path;
-use std::rc::Rc;
 
 use framecheck::run_program;
-use framecheck::unwinder::{Answer, End};
+use framecheck::unwinder::Answer;
 use framecheck_recording::Arch;
 use framecheck_trace::{Launch, Start};
 use serde_json::Value;
 
 use crate::build::{Build, HOST_BUILD, LLC, RUNNABLE, cc, source};
-use crate::support::{Ran, Spoiled, Trials, is_thorough, results, run, runner};
+use crate::support::{Ran, Spoiled, Trials, results, run, runner};
 
 const LEVELS: [&str; 2] = ["-O0", "-O2"];
 
@@ -50,14 +48,6 @@ pub fn add(trials: &mut Trials) {
         &[cc(Arch::Aarch64), "qemu-aarch64"],
         stripped,
     );
-    for (arch, set) in [(Arch::Aarch64, "-march=armv8-a"), (Arch::Arm, "-marm"), (Arch::Arm, "-mthumb")] {
-        let name = format!("{arch}::c::copying{set}");
-        if is_thorough() {
-            trials.add_for(arch, name, &[cc(arch), &format!("qemu-{arch}")], move || copying(arch, set));
-        } else {
-            trials.skip(name, "copied stacks are traced on ARM only if FRAMECHECK_ALL_VERSIONS is set");
-        }
-    }
     if Arch::HOST == Arch::X86_64 {
         add_native(trials)
     } else {
@@ -85,10 +75,6 @@ fn add_native(trials: &mut Trials) {
     let others = [
         ("a-longjmp-into-an-older-frame", longjmp_to_older as fn()),
         ("coroutines", coroutines),
-        ("a-start-in-swapcontext", start_in_swapcontext),
-        ("a-switch-that-copies-the-stack", || copying(Arch::HOST, "-m64")),
-        ("a-start-amid-copied-stacks", start_amid_copying),
-        ("a-copy-ahead-of-a-longjmp", copy_and_jump),
         ("from-a-function-in-another-thread", from_another_thread),
         ("after-a-wait-and-leaving-nothing-behind", after_a_wait),
         ("older-frames-are-judged-in-hindsight", hindsight),
@@ -184,64 +170,6 @@ fn coroutines() {
     let (result, _) = trace(&[], &Build::new(Arch::HOST).c("coroutines", &["-O2"]));
     assert!(count(&result["handover"]) >= 6);
     assert!(count(&result["frames"]["unknown"]) < 400, "{}", result["frames"]);
-}
-
-/// The first return is to another stack, so it says nothing of the frames from before the trace.
-fn start_in_swapcontext() {
-    let build = Build::new(Arch::HOST);
-    let program = build.c("coroutines", &["-O2", "-DFOREVER"]);
-    // The wait mostly ends in the system call that each switch makes.
-    for _ in 0..4 {
-        let (result, _) = trace(&["--after", "0.05", "--stops", "400"], &program);
-        assert!(count(&result["events"]["non-local-jump"]) > 2, "{}", result["events"]);
-    }
-}
-
-pub fn stops_at_switch(answer: &Answer) -> bool {
-    matches!(&answer.end, End::Stopped(why) if why.contains("copying another coroutine's frames"))
-}
-
-/// Each stop is exact, unless the core has stopped at a copy in progress. The truth knows each
-/// resumed stack to its end, so an unwinder that errs only there is never right.
-fn copying(arch: Arch, flag: &str) {
-    let build = Build::new(arch);
-    let launch = Launch {
-        program: build.c("copying", &["-O2", "-Wl,-z,now", flag]).into(),
-        arguments: Vec::new(),
-        start: Start::Main,
-        stops: u64::MAX,
-        record_kinds: Vec::new(),
-    };
-    let stopped = Rc::new(Cell::new(0));
-    let counter = stopped.clone();
-    let counting = move |answer: &mut Answer| counter.set(counter.get() + u64::from(stops_at_switch(answer)));
-    let with_a_false_end = |answer: &mut Answer| answer.frames.last_mut().unwrap().pc += 4;
-    let unwinders =
-        &mut [Box::new(Spoiled::new(counting)) as _, Box::new(Spoiled::new(with_a_false_end)) as _];
-    let (_, outcomes) = run_program(&launch, unwinders, &|| {}).unwrap();
-    let (core, frames) = (&outcomes[0], outcomes[0].frames);
-    assert_eq!((core.events["stack-copy"], core.handover), (15, 0));
-    assert_eq!((frames.wrong, frames.unknown), (0, stopped.get()), "{frames:?}");
-    // A few veneers in arm's C library have no rule.
-    assert!(frames.truncated <= if arch == Arch::Arm { 8 } else { 0 }, "{frames:?}");
-    assert_eq!((outcomes[1].frames.exact, outcomes[1].frames.unknown), (0, frames.unknown));
-}
-
-/// In a coroutine, with and without a switch to follow, and in both halves of a switch.
-fn start_amid_copying() {
-    let build = Build::new(Arch::HOST);
-    let program = build.c("copying", &["-O2", "-Wl,-z,now"]);
-    for (start, stops) in [("deep", "60"), ("deep", "1500"), ("save", "1500"), ("restore", "1500")] {
-        let (result, _) = trace(&["--from", start, "--stops", stops], &program);
-        assert!(count(&result["frames"]["unknown"]) * 5 < count(&result["stops"]), "{}", result["frames"]);
-    }
-}
-
-/// Nothing warns the core here, so it walks overwritten frames until the jump.
-fn copy_and_jump() {
-    let (result, _) = trace(&[], &Build::new(Arch::HOST).c("copying", &["-O2", "-Wl,-z,now", "-DJUMP"]));
-    assert_eq!(result["events"]["non-local-jump"], 15);
-    assert!(count(&result["frames"]["unknown"]) * 3 < count(&result["stops"]), "{}", result["frames"]);
 }
 
 fn from_another_thread() {

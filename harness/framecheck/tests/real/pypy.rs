@@ -12,7 +12,7 @@ use framecheck_recording::{Arch, Stop};
 use framecheck_trace::{Launch, Start};
 
 use crate::build::{Build, HOST_BUILD, source};
-use crate::programs::stops_at_switch;
+use crate::coroutines::stops_at_switch;
 use crate::support::{Spoiled, Trials, beside, is_thorough, results, runner};
 
 /// Stops in a nightly trial without an emulator. Others take only as many as their mechanism needs.
@@ -99,7 +99,7 @@ static WORKLOADS: &[Workload] = &[
     Workload {
         shows: &["stack-copy"],
         apart: &["produce", "consume", "run"],
-        ..workload("greenlets", 35_000, &["pause produce", "pause relay consume"])
+        ..workload("greenlets", 35_000, &["[square produce]", "pause produce", "pause relay consume"])
     },
 ];
 

@@ -11,8 +11,8 @@ const LARGEST_ARGUMENTS: u64 = 256;
 impl Truth {
     /// Control has reached `here` by way of a register, the stack or the kernel.
     pub(super) fn arrive(&mut self, here: Frame, by: Kind, is_native: bool) -> Option<Handover> {
+        let has_switched = self.switched_down_from.is_some() || (is_native && self.has_switched_up());
         let Some((caller, older)) = self.stack.split() else {
-            let has_switched = self.switched_down_from.is_some() || (is_native && self.has_switched_up());
             return self.arrive_without_callers(here, by, has_switched);
         };
         // On arm, a saved pc may have the Thumb bit.
@@ -27,7 +27,11 @@ impl Truth {
         if by == Kind::IndirectJump && !has_left && self.switched_down_from.is_none() {
             return None;
         }
-        if by == Kind::Return && caller.pc == here.pc && !self.landings.contains_key(&here) {
+        if by == Kind::Return
+            && caller.pc == here.pc
+            && !(is_native && has_switched)
+            && !self.landings.contains_key(&here)
+        {
             // The function removed its own arguments.
             self.change(older);
             return None;

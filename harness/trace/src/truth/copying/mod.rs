@@ -93,7 +93,8 @@ impl Truth {
             code.iter().any(|code| code.contains(&pc))
                 && Code::new(&mut self.decoder, stop, is_thumb).site(pc) == Site::Base
         };
-        if slots.filter_map(|slot| stop.memory.word(arch, slot)).any(is_base) {
+        let link = arch.link().map(|link| stop.registers.general[link]);
+        if link.into_iter().chain(slots.filter_map(|slot| stop.memory.word(arch, slot))).any(is_base) {
             self.eras[era].origin = None;
         }
     }
@@ -118,7 +119,8 @@ impl Truth {
             }
             // The trace began in the call that restores.
             (Kind::Return, None)
-                if left.callers().next().is_none()
+                if self.copying.switch.is_none()
+                    && !self.copying.sites.contains_key(&pc)
                     && self.code(stop).restoring_call_around(pc) == Some(pc) =>
             {
                 self.note_copy();
