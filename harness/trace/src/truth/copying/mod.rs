@@ -21,6 +21,8 @@ use crate::decode::{Kind, Repointing};
 
 /// So many of the newest frames are watched for a copy that no switch has announced.
 const WATCHED_FRAMES: usize = 64;
+/// It takes so many missing return addresses to show a copy. libgcc's throw overwrites two.
+const FEWEST_GONE: usize = 3;
 /// So many coroutines are remembered that were saved with one stack pointer.
 const MOST_SAVED: usize = 64;
 /// No more than this of the frames from before the trace is searched for a coroutine's base.
@@ -143,7 +145,7 @@ impl Truth {
     }
 
     /// Gives up the callers that are being overwritten, and returns for how many stops they have
-    /// been. One return address alone may only have been patched, unless a handover follows.
+    /// been. Fewer than [`FEWEST_GONE`] count only if a handover follows.
     fn follow_overwriting(&mut self, stop: &Stop<'_>) -> usize {
         let gone =
             homes::are_gone(stop, stop.frame().sp, false, &self.stack).take(WATCHED_FRAMES).enumerate();
@@ -153,7 +155,7 @@ impl Truth {
             (_, 0) => self.damage.since_latest_call() + 1,
             (_, stops) => stops + 1,
         };
-        if gone.len() < if self.copying.void == Some(self.stack.base) { 1 } else { 2 } {
+        if gone.len() < if self.copying.void == Some(self.stack.base) { 1 } else { FEWEST_GONE } {
             return 0;
         }
         self.landings.extend(self.stack.unwindings());
