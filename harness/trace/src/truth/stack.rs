@@ -28,8 +28,10 @@ pub enum Base {
 pub struct Confirmed {
     /// Where control arrived.
     pub frame: Frame,
-    pub(super) pc: Range<u64>,
-    pub(super) sp: Range<u64>,
+    /// Its pc was one of these.
+    pub pc: Range<u64>,
+    /// The same for its stack pointer.
+    pub sp: Range<u64>,
 }
 
 impl Confirmed {
@@ -48,8 +50,10 @@ impl From<Frame> for Confirmed {
 /// Bounds on a thread's first stack pointer. They are equal where it is known.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin {
-    pub(crate) lowest: u64,
-    pub(crate) highest: u64,
+    /// The lower bound.
+    pub lowest: u64,
+    /// The upper bound.
+    pub highest: u64,
 }
 
 /// What hindsight has shown of some frames that were there before we looked.
@@ -100,7 +104,8 @@ pub struct Stack {
 }
 
 impl Stack {
-    pub(super) fn new(base: Base) -> Self {
+    /// One with no callers above `base`.
+    pub fn new(base: Base) -> Self {
         Self { newest: None, base }
     }
 
@@ -142,7 +147,9 @@ impl Stack {
         self.newest.as_ref().is_some_and(|node| node.interrupted)
     }
 
-    pub(super) fn with(&self, frame: Frame, interrupted: bool) -> Self {
+    /// This stack with one more caller, which a signal may have `interrupted`.
+    #[must_use]
+    pub fn with(&self, frame: Frame, interrupted: bool) -> Self {
         Self {
             newest: Some(Rc::new(Node {
                 frame,
