@@ -31,7 +31,7 @@ fn attach(image: &Image) -> Result<Snapshot, AttachError> {
 }
 
 /// An image, its tables, and the symbols of its Dart code.
-fn built(name: &str, dialect: &Dialect, arch: Arch) -> (Image, Snapshot, Vec<Symbol>) {
+fn built(name: &str, dialect: &'static Dialect, arch: Arch) -> (Image, Snapshot, Vec<Symbol>) {
     let image = dialect.build(&built_in(name), arch).unwrap().image;
     let symbols = Symbols::read(&object::File::parse(&*image.process.modules[0].file).unwrap(), 0);
     let symbols = symbols.iter().filter(|it| it.name != "_start" && !it.name.starts_with("DRT_")).cloned();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Memory, Process, Registers};
+use crate::{Memory, Process, Registers, Signal};
 
 /// Memory that an image starts with.
 #[derive(Clone, Debug)]
@@ -20,12 +20,14 @@ impl Segment {
         self.address..self.address + self.bytes.len() as u64
     }
 
+    #[inline]
     fn offsets(&self, address: u64, length: usize) -> Option<Range<usize>> {
         let start = usize::try_from(address.checked_sub(self.address)?).ok()?;
         Some(start..start.checked_add(length)?)
     }
 
     /// The bytes at `address`, if it has them all.
+    #[inline]
     pub fn slice(&self, address: u64, length: usize) -> Option<&[u8]> {
         self.bytes.get(self.offsets(address, length)?)
     }
@@ -38,8 +40,14 @@ impl Segment {
 }
 
 impl Memory for Segment {
+    #[inline]
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        buffer.copy_from_slice(self.slice(address, buffer.len())?);
+        let bytes = self.slice(address, buffer.len())?;
+        // Most reads are of a word, which needs no call of `memcpy`.
+        match (<&mut [u8; 8]>::try_from(&mut *buffer), bytes.first_chunk()) {
+            (Ok(word), Some(bytes)) => *word = *bytes,
+            _ => buffer.copy_from_slice(bytes),
+        }
         Some(())
     }
 }
@@ -68,7 +76,7 @@ pub struct Rewrite {
     pub instructions: Vec<Instruction>,
 }
 
-/// A program that needs no library. Its process has one module.
+/// A program that needs nothing of the system. Its process has a module for each of its own libraries.
 #[derive(Clone, Debug)]
 pub struct Image {
     /// What unwinders attach to.
@@ -88,6 +96,10 @@ pub struct Image {
     pub rewrites: Vec<Rewrite>,
     /// The stack's addresses.
     pub stack: Range<u64>,
+    /// If it is divided into several stacks, the addresses at which one gives way to the next, in order.
+    pub stack_borders: Vec<u64>,
+    /// The signals that the stepper is to deliver, in address order.
+    pub signals: Vec<Signal>,
     /// While the stack pointer has this value, this other register bounds the live stack.
     pub parked_sp: Option<(u64, usize)>,
     /// The registers at the first instruction. Free ones hold junk.
@@ -105,6 +117,14 @@ pub struct Image {
 impl Image {
     /// Every image lies within these addresses.
     pub const ADDRESSES: Range<u64> = 0x1000_0000..0x3000_0000;
+
+    /// No image has more stacks than this, or more signals under way at once.
+    pub const MOST_STACKS: usize = 16;
+
+    /// The signal that arrives ahead of the instruction at `pc`.
+    pub fn signal_at(&self, pc: u64) -> Option<&Signal> {
+        Some(&self.signals[self.signals.binary_search_by_key(&pc, |signal| signal.at).ok()?])
+    }
 
     /// The lower end of the live stack, not counting a red zone.
     pub fn stack_pointer(&self, registers: &Registers) -> u64 {

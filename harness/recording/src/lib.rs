@@ -13,6 +13,7 @@ mod latest;
 mod link_map;
 mod path;
 pub mod protocol;
+mod signal;
 mod stop;
 
 pub use arch::Arch;
@@ -21,4 +22,5 @@ pub use image::{Image, Instruction, Rewrite, Segment};
 pub use latest::Latest;
 pub use link_map::{linked_program, with_link_map};
 pub use path::{Activation, CallPath};
+pub use signal::{Signal, SignalFrame};
 pub use stop::{DartCache, Frame, Memory, Module, Process, RecordKind, Regions, Registers, Stop};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use framecheck_recording::{Arch, Image};
 
-use crate::{Case, CaseError, Witness, dart, hotspot, llvm, pypy};
+use crate::{Case, CaseError, Witness, dart, hotspot, linked, llvm, pypy};
 
 /// A case, made into a program.
 #[derive(Clone, Debug)]
@@ -50,16 +50,17 @@ impl Dialect {
 
     /// Why `case` is not applicable: the first thing in it that the runtime
     /// cannot express.
-    pub fn obstacle(&self, case: &Case) -> Option<CaseError> {
-        (self.obstacle)(case)
+    pub fn obstacle(&'static self, case: &Case) -> Option<CaseError> {
+        if case.libraries.is_empty() { (self.obstacle)(case) } else { linked::obstacle(self, case) }
     }
 
     /// Compiles `case`. The same input always gives the same bytes.
     ///
     /// # Errors
     /// Fails if the case is not applicable, or its code is too large to encode.
-    pub fn build(&self, case: &Case, arch: Arch) -> Result<Built, CaseError> {
-        self.obstacle(case).map_or_else(|| (self.build)(case, arch), Err)
+    pub fn build(&'static self, case: &Case, arch: Arch) -> Result<Built, CaseError> {
+        self.obstacle(case).map_or(Ok(()), Err)?;
+        if case.libraries.is_empty() { (self.build)(case, arch) } else { linked::build(self, case, arch) }
     }
 }
 

@@ -15,26 +15,55 @@ use object::{Endianness, elf};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
 
-use crate::Note;
 use crate::case::Survey;
+use crate::{Case, Note};
 
 /// The largest page size in use.
-const PAGE: u64 = 0x1_0000;
+pub(crate) const PAGE: u64 = 0x1_0000;
 /// Room for the ELF and program headers.
-const HEADERS: u64 = 0x200;
-const FILE_ADDRESS: u64 = Image::ADDRESSES.start;
-pub(crate) const TEXT_ADDRESS: u64 = FILE_ADDRESS + HEADERS;
+pub(crate) const HEADERS: u64 = 0x200;
 pub(crate) const DATA_ADDRESS: u64 = Image::ADDRESSES.start.midpoint(STACK_END);
 pub(crate) const CODE_ADDRESS: u64 = Image::ADDRESSES.start.midpoint(DATA_ADDRESS);
 pub(crate) const HEAP_ADDRESS: u64 = CODE_ADDRESS.midpoint(DATA_ADDRESS);
 pub(crate) const EXIDX: &str = ".ARM.exidx";
 pub(crate) const EH_FRAME_HDR: &str = ".eh_frame_hdr";
-const STACK_END: u64 = Image::ADDRESSES.end;
+pub(crate) const STACK_END: u64 = Image::ADDRESSES.end;
 /// The most stack that leaves room for the data.
 pub(crate) const LARGEST_STACK: u64 = (STACK_END - DATA_ADDRESS) / 4 * 3;
 /// Stack above the first frame, and below the deepest.
-const STACK_MARGIN: u64 = 256;
-pub(crate) const FIRST_SP: u64 = STACK_END - STACK_MARGIN;
+pub(crate) const STACK_MARGIN: u64 = 256;
+
+/// Where one file of an image goes, and what its code must know of the others.
+#[derive(Clone, Debug)]
+pub(crate) struct Bases {
+    pub text: u64,
+    pub code: u64,
+    pub heap: u64,
+    pub data: u64,
+    /// The thread's first stack pointer.
+    pub first_sp: u64,
+    /// Where a runtime may park the stack pointer, unless that is the end of its own stack.
+    pub parked_sp: Option<u64>,
+    /// The top of the stack that a library switches to.
+    pub own_stack: u64,
+    /// Of each library.
+    pub entries: Vec<u64>,
+}
+
+impl Default for Bases {
+    fn default() -> Self {
+        Self {
+            text: Image::ADDRESSES.start + HEADERS,
+            code: CODE_ADDRESS,
+            heap: HEAP_ADDRESS,
+            data: DATA_ADDRESS,
+            first_sp: STACK_END - STACK_MARGIN,
+            parked_sp: None,
+            own_stack: STACK_END,
+            entries: Vec::new(),
+        }
+    }
+}
 
 /// The addresses of the stack for a run with these needs.
 pub(crate) fn stack_for(survey: Survey) -> Range<u64> {
@@ -57,19 +86,22 @@ pub(crate) struct Symbol {
 /// The parts of an image.
 pub(crate) struct Linker {
     arch: Arch,
+    bases: Bases,
+    /// The name of a library, which is a shared object.
+    library: Option<String>,
     text: Vec<u8>,
     sections: Vec<(&'static str, Range<usize>)>,
     /// Sections that are only in the file.
     pub unloaded: Vec<(&'static str, Vec<u8>)>,
     pub data: Vec<u8>,
-    /// What is mapped at [`CODE_ADDRESS`] and [`HEAP_ADDRESS`], outside the module.
+    /// What is mapped outside the module.
     pub code: Vec<u8>,
     pub heap: Vec<u8>,
     /// The functions that are dynamic symbols too.
     pub exports: &'static [&'static str],
     /// The exported variables.
     pub variables: Vec<(String, Range<u64>)>,
-    /// The first is where the process starts, and ends with its exit.
+    /// The first is where the file is entered. A program's ends with its exit.
     pub symbols: Vec<Symbol>,
     pub record_kinds: Vec<(u64, RecordKind)>,
     pub dart_caches: Vec<DartCache>,
@@ -77,10 +109,18 @@ pub(crate) struct Linker {
 }
 
 impl Linker {
-    /// Starts with `code`, which was assembled for [`TEXT_ADDRESS`].
+    /// Starts the file of `case` with `code`, which was assembled for its text.
+    pub fn of(case: &Case, arch: Arch, code: &[u8]) -> Self {
+        let library = case.own.as_ref().map(|library| format!("lib{}.so", library.name));
+        Self { bases: case.bases.clone(), library, ..Self::new(arch, code) }
+    }
+
+    /// The same for a whole image.
     pub fn new(arch: Arch, code: &[u8]) -> Self {
         let mut linker = Self {
             arch,
+            bases: Bases::default(),
+            library: None,
             text: Vec::new(),
             sections: Vec::new(),
             unloaded: Vec::new(),
@@ -100,7 +140,12 @@ impl Linker {
 
     /// The address that the next section will have.
     pub fn next_address(&self) -> u64 {
-        TEXT_ADDRESS + self.text.len() as u64
+        self.bases.text + self.text.len() as u64
+    }
+
+    /// The offset in the file of an address in the text.
+    fn offset(&self, address: u64) -> u64 {
+        address - self.bases.text + HEADERS
     }
 
     /// Adds a read-only section.
@@ -117,10 +162,10 @@ impl Linker {
             mapped.resize(mapped.len().next_multiple_of(4096), 0);
         }
         let stack = stack_for(survey);
-        let executable: Arc<[u8]> = self.file(Some(&stack))?.into();
+        let executable: Arc<[u8]> = self.file(Some(&stack).filter(|_| self.library.is_none()))?.into();
         let (code, heap) = (std::mem::take(&mut self.code), std::mem::take(&mut self.heap));
         let file = if heap.is_empty() { executable.clone() } else { self.file(None)?.into() };
-        let module = Module { name: "image".into(), file, bias: 0 };
+        let module = Module { name: self.library.clone().unwrap_or("image".into()), file, bias: 0 };
         let instructions: Vec<_> = instructions(notes).collect();
         let start_up = &self.symbols[0].range;
         let last =
@@ -136,12 +181,14 @@ impl Linker {
                 regions: None,
             }),
             executable,
-            heap: Segment { address: HEAP_ADDRESS, bytes: heap },
-            code: Segment { address: CODE_ADDRESS, bytes: code },
+            heap: Segment { address: self.bases.heap, bytes: heap },
+            code: Segment { address: self.bases.code, bytes: code },
             rewrites: Vec::new(),
-            text: Segment { address: TEXT_ADDRESS, bytes: self.text },
-            data: Segment { address: DATA_ADDRESS, bytes: self.data },
+            text: Segment { address: self.bases.text, bytes: self.text },
+            data: Segment { address: self.bases.data, bytes: self.data },
             stack,
+            stack_borders: Vec::new(),
+            signals: Vec::new(),
             parked_sp: None,
             instructions,
             decoys: self.return_addresses,
@@ -157,19 +204,19 @@ impl Linker {
         for (index, value) in registers.general[..self.arch.registers()].iter_mut().enumerate() {
             let noise = random.next_u64() >> (64 - 8 * self.arch.word());
             *value = match index % 3 {
-                0 => FIRST_SP + noise % 8 * 16,
-                1 => self.return_addresses[index % self.return_addresses.len()],
+                0 => self.bases.first_sp + noise % 8 * 16,
+                1 => self.return_addresses.iter().cycle().nth(index).copied().unwrap_or(noise),
                 _ => noise,
             };
         }
-        registers.general[self.arch.sp()] = FIRST_SP;
+        registers.general[self.arch.sp()] = self.bases.first_sp;
         registers
     }
 
     /// A file that loads all the parts, and `stack` if there is one.
     pub fn file(&self, stack: Option<&Range<u64>>) -> Result<Vec<u8>, object::build::Error> {
         let mut builder = Builder::new(Endianness::Little, self.arch.word() == 8);
-        builder.header.e_type = elf::ET_EXEC;
+        builder.header.e_type = if self.library.is_some() { elf::ET_DYN } else { elf::ET_EXEC };
         builder.header.e_machine = self.arch.elf_machine();
         if self.arch == Arch::Arm {
             builder.header.e_flags = elf::EF_ARM_EABI_VER5;
@@ -179,13 +226,13 @@ impl Linker {
 
         let mut text = Vec::from_iter(self.sections.iter().map(|(name, range)| {
             let flags = if *name == ".text" { elf::SHF_ALLOC | elf::SHF_EXECINSTR } else { elf::SHF_ALLOC };
-            let (address, data) = (TEXT_ADDRESS + range.start as u64, self.text[range.clone()].into());
-            add_loaded(&mut builder, name, flags, address, address - FILE_ADDRESS, SectionData::Data(data))
+            let (address, data) = (self.bases.text + range.start as u64, self.text[range.clone()].into());
+            add_loaded(&mut builder, name, flags, address, self.offset(address), SectionData::Data(data))
         }));
         let text_end = self.add_exports(&mut builder, &mut text);
-        let mut loads = self.add_writable(&mut builder, text_end - FILE_ADDRESS, stack);
-        let (data, code) = (loads[&DATA_ADDRESS].1[0], loads.get(&CODE_ADDRESS).map(|load| load.1[0]));
-        loads.insert(TEXT_ADDRESS, (elf::PF_X, text.clone()));
+        let mut loads = self.add_writable(&mut builder, self.offset(text_end), stack);
+        let (data, code) = (loads[&self.bases.data].1[0], loads.get(&self.bases.code).map(|load| load.1[0]));
+        loads.insert(self.bases.text, (elf::PF_X, text.clone()));
         builder.set_section_sizes();
         let mut segments = Vec::from_iter(
             loads.into_values().map(|(flags, sections)| (elf::PT_LOAD, flags, PAGE, sections)),
@@ -228,7 +275,7 @@ impl Linker {
             (".dynsym", elf::SHT_DYNSYM, SectionData::DynamicSymbol, builder.dynamic_symbol_size()),
             (".dynstr", elf::SHT_STRTAB, SectionData::DynamicString, builder.dynamic_string_size()),
         ] {
-            let section = add_loaded(builder, name, elf::SHF_ALLOC, end, end - FILE_ADDRESS, data);
+            let section = add_loaded(builder, name, elf::SHF_ALLOC, end, self.offset(end), data);
             builder.sections.get_mut(section).sh_type = kind;
             text.push(section);
             end += size.next_multiple_of(16);
@@ -245,13 +292,14 @@ impl Linker {
     ) -> BTreeMap<u64, (elf::ProgramFlags, Vec<SectionId>)> {
         let (writable, mut loads) = (elf::SHF_ALLOC | elf::SHF_WRITE, BTreeMap::new());
         let mapped = [
-            (".code", CODE_ADDRESS, &self.code, elf::PF_W | elf::PF_X),
-            (".heap", HEAP_ADDRESS, &self.heap, elf::PF_W),
+            (".code", self.bases.code, &self.code, elf::PF_W | elf::PF_X),
+            (".heap", self.bases.heap, &self.heap, elf::PF_W),
         ];
         let mapped = mapped.into_iter().filter(|(_, _, bytes, _)| !bytes.is_empty());
-        for (name, address, bytes, flags) in mapped.chain([(".data", DATA_ADDRESS, &self.data, elf::PF_W)]) {
-            offset = offset.next_multiple_of(PAGE);
-            let kind = if address == CODE_ADDRESS { writable | elf::SHF_EXECINSTR } else { writable };
+        for (name, address, bytes, flags) in mapped.chain([(".data", self.bases.data, &self.data, elf::PF_W)])
+        {
+            offset = offset.next_multiple_of(PAGE) + address % PAGE;
+            let kind = if address == self.bases.code { writable | elf::SHF_EXECINSTR } else { writable };
             let section =
                 add_loaded(builder, name, kind, address, offset, SectionData::Data(bytes[..].into()));
             loads.insert(address, (flags, vec![section]));
@@ -281,7 +329,8 @@ impl Linker {
         data: SectionId,
     ) {
         let section_at = |address: u64| {
-            let holds = |(_, range): &(_, Range<usize>)| range.contains(&((address - TEXT_ADDRESS) as usize));
+            let holds =
+                |(_, range): &(_, Range<usize>)| range.contains(&((address - self.bases.text) as usize));
             self.sections.iter().position(holds).map_or(data, |index| text[index])
         };
         let functions = self.symbols.iter().map(|it| {

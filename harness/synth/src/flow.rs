@@ -6,7 +6,6 @@
 use framecheck_recording::Arch;
 
 use crate::case::{Action, Condition, Event, Statement};
-use crate::elf::DATA_ADDRESS;
 use crate::emit::{Label, Op, Operand, Origin, Program, Reg, Test};
 use crate::{Case, CaseError, Name, Role};
 
@@ -49,6 +48,8 @@ pub(crate) fn failing(condition: Condition) -> (Test, u32) {
 pub(crate) trait Flow {
     fn program(&mut self) -> &mut Program;
 
+    fn case(&self) -> &Case;
+
     fn arch(&self) -> Arch;
 
     /// Registers that are free between statements.
@@ -79,8 +80,27 @@ pub(crate) trait Flow {
     fn block(&mut self, block: &[Statement]) -> Result<(), CaseError> {
         block.iter().try_for_each(|statement| {
             self.at_line(statement.line);
-            self.lower_statement(statement)
+            match statement.action {
+                Action::Enter(library) if self.happens(statement, Event::Starts) => {
+                    self.enter_library(library)
+                }
+                _ => self.lower_statement(statement)?,
+            }
+            Ok(())
         })
+    }
+
+    /// Lowers the first block of an `if`.
+    fn first_block(&mut self, statement: &Statement) -> Result<(), CaseError> {
+        self.block(statement.action.blocks()[0])
+    }
+
+    /// Only C does this. In a draft there is no entry yet, so any address of the same length will do.
+    fn enter_library(&mut self, library: usize) {
+        let (bases, [target, _]) = (&self.case().bases, self.scratch());
+        let entry = bases.entries.get(library).copied().unwrap_or(bases.text);
+        self.emit(Op::Constant { to: target, value: entry as u32 });
+        self.emit(Op::CallTo(target));
     }
 
     fn work(&mut self, count: u32) {
@@ -134,7 +154,7 @@ pub(crate) trait Flow {
     /// address in the second.
     fn load_data(&mut self, offset: u32) -> [Reg; 2] {
         let [value, base] = self.scratch();
-        self.emit(Op::Constant { to: base, value: DATA_ADDRESS as u32 + offset });
+        self.emit(Op::Constant { to: base, value: self.case().bases.data as u32 + offset });
         self.emit(Op::Load { to: value, base, offset: 0 });
         [value, base]
     }
@@ -165,7 +185,7 @@ pub(crate) trait Flow {
                 self.emit(save);
             }
         }
-        self.block(then)?;
+        self.first_block(statement)?;
         if !otherwise.is_empty() && self.happens(statement, Event::Ends) {
             self.at_line(statement.line);
             self.emit(Op::Jump(end));

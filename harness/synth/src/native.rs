@@ -1,19 +1,16 @@
 //! The frames of a runtime's own C code: a frame record, and unwind rows for it.
 
 use framecheck_recording::Arch;
+use gimli::Register;
 use gimli::write::CallFrameInstruction as Cfi;
-use gimli::{Register, X86_64};
 
-use crate::eh_frame::Description;
+use crate::Case;
+use crate::eh_frame::{Description, return_address_column};
 use crate::emit::{Op, Program, Reg, immediate_steps};
 
 /// The registers of a C function's first four arguments.
 pub(crate) fn arguments(arch: Arch) -> [Reg; 4] {
     if arch == Arch::X86_64 { [5, 4, 1, 2] } else { [0, 1, 2, 3] }
-}
-
-fn return_address_column(arch: Arch) -> Register {
-    arch.link().map_or(X86_64::RA, |link| Register(link as u16))
 }
 
 /// The rows for a frame record that `base` points at.
@@ -39,10 +36,19 @@ fn record(arch: Arch) -> (Vec<Reg>, u32) {
     (registers, bytes)
 }
 
-/// Marks the outermost frame, in both of the usual ways.
-pub(crate) fn start_thread(program: &mut Program, arch: Arch, frames: &mut Description) {
+/// Begins the function at which `case` is entered. A program marks its outermost frame in both of
+/// the usual ways, and a library builds a frame.
+pub(crate) fn begin_start(program: &mut Program, case: &Case, arch: Arch, frames: &mut Description) {
+    if case.own.is_some() {
+        return enter(program, arch, frames, 0);
+    }
     describe(program, frames, [Cfi::Undefined(return_address_column(arch))]);
     program.emit(Op::Constant { to: arch.fp() as Reg, value: 0 });
+}
+
+/// Ends that function.
+pub(crate) fn end_start(program: &mut Program, case: &Case, arch: Arch, frames: &mut Description) {
+    if case.own.is_some() { leave(program, arch, frames) } else { program.emit(Op::Exit) }
 }
 
 /// Lowers the stack pointer `sp`.

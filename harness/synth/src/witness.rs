@@ -1,9 +1,10 @@
 //! The source map of an image. No unwinder sees it.
 
-use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use crate::{LogicalFrame, Name};
+use foldhash::{HashMap, HashSet};
+
+use crate::{Case, LogicalFrame, Name};
 
 /// What a piece of the text is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,6 +149,17 @@ impl Placement {
     }
 }
 
+/// One file of an image that has several.
+#[derive(Clone, Debug)]
+pub struct Part {
+    /// Those of its notes.
+    pub addresses: Range<u64>,
+    /// What it runs. A call of another file does nothing there.
+    pub case: Case,
+    /// See [`Witness::has_call_path`].
+    pub has_call_path: bool,
+}
+
 /// What each instruction of an image means. Code with a [`Placement`] goes by its home.
 #[derive(Clone, Debug, Default)]
 pub struct Witness {
@@ -159,6 +171,10 @@ pub struct Witness {
     pub has_call_path: bool,
     /// Names for code that neither a symbol nor the metadata names, in address order.
     pub names: Vec<(Range<u64>, String)>,
+    /// The program and its libraries, in address order, if it has any.
+    pub parts: Vec<Part>,
+    /// In a library that handles signals: what its handler returns to, and the system call there.
+    pub(crate) restorer: Option<(u64, u64)>,
     pub(crate) scopes: Vec<Scope>,
     /// By address, and by whether that is a return address.
     pub(crate) safepoints: HashMap<(u64, bool), Safepoint>,
@@ -171,6 +187,23 @@ pub struct Witness {
 }
 
 impl Witness {
+    /// Adds that of a file with higher addresses.
+    pub(crate) fn add(&mut self, other: Self) {
+        let first = self.scopes.len();
+        self.notes.extend(
+            other.notes.into_iter().map(|it| Note { scope: it.scope.map(|scope| first + scope), ..it }),
+        );
+        let moved = |it: Scope| Scope { parent: it.parent.map(|(scope, line)| (first + scope, line)), ..it };
+        self.scopes.extend(other.scopes.into_iter().map(moved));
+        self.placements.extend(other.placements);
+        self.has_call_path |= other.has_call_path;
+        self.names.extend(other.names);
+        self.safepoints.extend(other.safepoints);
+        self.bytecodes.extend(other.bytecodes);
+        self.continuations.extend(other.continuations);
+        self.functions.extend(other.functions);
+    }
+
     /// The index in [`Witness::notes`] of the instruction that holds `address`.
     pub fn index_of(&self, address: u64) -> Option<usize> {
         let index = self.notes.partition_point(|note| note.address <= address).checked_sub(1)?;

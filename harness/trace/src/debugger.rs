@@ -102,7 +102,6 @@ pub(crate) trait Debugger: Memory {
     fn origin(&self) -> Option<u64>;
     fn mappings(&self) -> Result<Vec<Mapping>, Error>;
     fn registers(&self) -> Result<Registers, Error>;
-    /// Sets the pc and the general registers.
     fn set_registers(&mut self, registers: &Registers) -> Result<(), Error>;
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Error>;
     /// Runs one instruction or `leap`, or enters the handler of `signal`.

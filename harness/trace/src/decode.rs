@@ -1,10 +1,9 @@
 //! Classifies and prints instructions with capstone. The core uses other
 //! decoders, so the two cannot share a mistake.
 
-use std::collections::HashMap;
-
 use capstone::arch::{BuildsCapstone, arm, arm64, x86};
 use capstone::{Capstone, Insn, Instructions};
+use foldhash::HashMap;
 use framecheck_recording::{Arch, Memory, Stop};
 
 use crate::Error;
@@ -91,7 +90,11 @@ impl Decoder {
     /// # Errors
     /// Fails if capstone was built without `arch`.
     pub fn new(arch: Arch) -> Result<Self, Error> {
-        Ok(Self { arch, known: HashMap::new(), capstones: [capstone(arch, false)?, capstone(arch, true)?] })
+        Ok(Self {
+            arch,
+            known: HashMap::default(),
+            capstones: [capstone(arch, false)?, capstone(arch, true)?],
+        })
     }
 
     fn disassemble(&self, bytes: &[u8], address: u64, thumb: bool) -> Option<Instructions<'_>> {

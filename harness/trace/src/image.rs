@@ -1,7 +1,9 @@
 //! Steps a generated image from its first instruction to its last.
 
+use std::collections::{HashSet, VecDeque};
 use std::fs::{File, Permissions};
 use std::io::Write;
+use std::ops::ControlFlow;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -16,11 +18,12 @@ use crate::error::Doing;
 use crate::fetched::Fetched;
 use crate::gdbstub::GdbStub;
 use crate::host::emulator;
+use crate::kernel::Kernel;
 use crate::lockstep::Lockstep;
 use crate::poison::{self, Reaper};
 use crate::ptrace::Ptrace;
-use crate::truth::Truth;
-use crate::{Error, Visit, in_process};
+use crate::truth::Nested;
+use crate::{Error, Handover, Visit, in_process};
 
 /// A way to stop an image at every instruction. All give the same stops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +55,26 @@ pub(crate) type Sink<'a> = dyn FnMut(&Registers, &dyn Memory) -> Result<bool, Er
 /// Fails if the stepper cannot run here, or if the code faults or overruns its
 /// budget.
 pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Result<(), Error> {
-    let mut truth = Truth::new(image.process.arch)?;
+    if image.signals.is_empty() {
+        return step_as_it_is(image, stepper, visit);
+    }
+    // A handover shows only in hindsight, and the frames of a handler would lie upon either stack.
+    // So a run without signals finds the instructions at which none is to arrive.
+    let (mut image, mut recent, mut spared) = (image.clone(), VecDeque::new(), HashSet::new());
+    let mut signals = std::mem::take(&mut image.signals);
+    step_as_it_is(&image, stepper, &mut |seen| {
+        let stops = seen.handover.map_or(0, |handover| handover.stops.max(handover.damaged));
+        spared.extend(recent.iter().take(stops).copied());
+        recent.push_front(seen.stop.registers.pc);
+        recent.truncate(Handover::HINDSIGHT);
+        ControlFlow::Continue(())
+    })?;
+    signals.retain(|signal| !spared.contains(&signal.at));
+    step_as_it_is(&Image { signals, ..image }, stepper, visit)
+}
+
+fn step_as_it_is(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Result<(), Error> {
+    let mut truth = Nested::new(image)?;
     let regions = Regions {
         constant: image.text.range(),
         variable: [&image.code, &image.heap, &image.data]
@@ -69,7 +91,7 @@ pub fn step_image(image: &Image, stepper: Stepper, visit: &mut Visit<'_>) -> Res
         if stops > image.budget {
             return Err(Error::Astray(format!("ran past its budget of {} instructions", image.budget)));
         }
-        let wish = visit(truth.observe(Stop { process: &process, registers, memory }, false)?);
+        let wish = visit(truth.observe(Stop { process: &process, registers, memory })?);
         Ok(wish.is_continue() && registers.pc != image.last)
     };
     match stepper {
@@ -101,7 +123,8 @@ fn run_under(debugger: &mut dyn Debugger, image: &Image, sink: &mut Sink<'_>) ->
         debugger.write(dead.start, &bytes)
     };
     poison(debugger, image.stack.clone())?;
-    debugger.set_registers(&image.start)?;
+    let mut kernel = Kernel::new(image);
+    debugger.set_registers(&kernel.start(debugger.registers()?.status))?;
     let mut lockstep = Lockstep::default();
     loop {
         // No image looks at its CPUs, or starts a thread.
@@ -110,10 +133,16 @@ fn run_under(debugger: &mut dyn Debugger, image: &Image, sink: &mut Sink<'_>) ->
         let dead = reaper.dead(&registers, debugger);
         poison(debugger, dead)?;
         let memory = Fetched::new(debugger, None);
-        if !sink(&registers, &memory)? {
+        if !kernel.has_resumed() && !sink(&registers, &memory)? {
             return Ok(());
         }
         let leap = decoder.leap(&Stop { process: &image.process, registers: &registers, memory: &memory });
+        let word = image.process.arch.word();
+        let store = &mut |address, value: u64| debugger.write(address, &value.to_le_bytes()[..word]);
+        if let Some(next) = kernel.divert(&registers, store)? {
+            debugger.set_registers(&next)?;
+            continue;
+        }
         match debugger.step(None, leap.as_ref())? {
             Event::Stepped => {}
             Event::Signal(signal) => {

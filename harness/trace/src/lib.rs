@@ -17,6 +17,7 @@ mod guest;
 mod host;
 mod image;
 mod in_process;
+mod kernel;
 mod loaded;
 mod lockstep;
 mod poison;

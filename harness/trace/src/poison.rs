@@ -21,12 +21,13 @@ pub(crate) fn fill(image: &Image, address: u64, bytes: &mut [u8]) {
 /// Works out which part of the stack dies at each stop.
 pub(crate) struct Reaper<'a> {
     image: &'a Image,
-    previous_sp: u64,
+    /// For each of its stacks.
+    previous_sp: [Option<u64>; Image::MOST_STACKS],
 }
 
 impl<'a> Reaper<'a> {
     pub fn new(image: &'a Image) -> Self {
-        Self { image, previous_sp: image.stack.end }
+        Self { image, previous_sp: [None; _] }
     }
 
     /// The addresses that died with the last instruction. If there are none,
@@ -37,7 +38,9 @@ impl<'a> Reaper<'a> {
     pub fn dead(&mut self, registers: &Registers, memory: &dyn Memory) -> Range<u64> {
         let (arch, stack) = (self.image.process.arch, &self.image.stack);
         let sp = self.image.stack_pointer(registers).clamp(stack.start, stack.end);
-        let previous = std::mem::replace(&mut self.previous_sp, sp);
+        // Nothing dies by a switch to another stack.
+        let index = self.image.stack_borders.partition_point(|border| *border < sp);
+        let previous = self.previous_sp[index].replace(sp).unwrap_or(sp);
         let returned = arch.red_zone() > 0
             && sp > previous
             && memory.word(arch, sp - arch.word() as u64) == Some(registers.pc);

@@ -3,12 +3,15 @@
 use crate::cache::Resolved;
 use crate::runtime::Target;
 use crate::{
-    Abi, Address, Arch, Cache, Context, Error, Found, Layout, Memory, Pc, PcKind, Rule, Runtime, Source,
+    Abi, Address, Arch, Base, Cache, Context, Error, Found, Layout, Memory, Pc, PcKind, Rule, Runtime, Source,
 };
 
 /// Signal handlers and stack switches may move the stack pointer any way. A
 /// cycle needs such a step in every round, so limiting them bounds the walk.
 const MOST_STEPS_DOWN: u32 = 256;
+
+/// A caller whose stack pointer is lower by less than this is on no other stack.
+const SMALLEST_STACK: u64 = 4096;
 
 /// One machine frame.
 #[derive(Clone, Debug)]
@@ -98,7 +101,10 @@ impl<'a> Walk<'a> {
                 next.rule,
                 Rule::Resume | Rule::Layout(Layout { caller_sp: Source::Memory(..), .. })
             );
-            let has_called = callee.context.pc.kind == PcKind::Returned && !is_loaded;
+            // A function that has switched stacks keeps its way back in another register.
+            let has_switched = callee.sp.0 - caller.sp.0 >= SMALLEST_STACK
+                && matches!(next.rule, Rule::Layout(Layout { caller_sp: Source::Value(Base::Register(base), _), .. }) if base != next.abi.sp);
+            let has_called = callee.context.pc.kind == PcKind::Returned && !is_loaded && !has_switched;
             if has_called || self.steps_down == MOST_STEPS_DOWN {
                 return Err(Error::NoProgress(callee.sp));
             }

@@ -30,7 +30,10 @@ impl Describer<'_> {
         match aspect {
             Aspect::Frames if let Some(pair) = Pair::of(moment, answer) => self.java(&pair, &answer.end),
             Aspect::Frames => self.frames(moment, answer),
-            Aspect::Inlined if let Some(truth) = &moment.path => {
+            Aspect::Inlined
+                if let Some(truth) = &moment.path
+                    && path::agrees(truth, &given) == Some(false) =>
+            {
                 let (expected, actual) = (path::whole(truth, &given), path::visible(truth, &given));
                 window(&expected, &actual, ["(no more)"; 2], |_, &function| {
                     scope_text(&Scope { function, position: None }, self.functions)

@@ -130,7 +130,7 @@ impl<'a> Judge<'a> {
             number: self.stops,
             site: self.names.home(seen.stop.registers.pc),
             top: seen.stop.frame(),
-            own_sp: seen.own_sp,
+            own_sp: seen.own_sp.map(|sp| (seen.own_sp_frame, sp)),
             callers: seen.stack.clone(),
             after: None,
             is_damaged: false,

@@ -19,8 +19,8 @@ pub(super) struct Moment {
     /// The address by which its instruction is counted.
     pub site: u64,
     pub top: Frame,
-    /// The stack pointer that the running code keeps apart from the machine's.
-    pub own_sp: Option<u64>,
+    /// The frame of running or interrupted code that keeps a stack pointer apart from the machine's, and that one.
+    pub own_sp: Option<(usize, u64)>,
     pub callers: Stack,
     /// The other callers that are right, during a handover.
     pub after: Option<Stack>,
@@ -28,7 +28,7 @@ pub(super) struct Moment {
     pub is_damaged: bool,
     /// Inlined frames and values, where the format carries them.
     pub logical: Logical,
-    /// The whole logical stack, where that is judged in the place of inlined frames.
+    /// The whole logical stack of a runtime for which that is judged in the place of inlined frames.
     pub path: Option<CallPath>,
 }
 
@@ -124,9 +124,12 @@ impl Panel {
             self.inlined.add(None);
             return self.values.add(None);
         }
-        // Where a runtime has a stack pointer of its own, the newest frame may give either.
-        if let Some(newest) = answer.frames.first_mut().filter(|frame| Some(frame.sp) == moment.own_sp) {
-            newest.sp = moment.top.sp;
+        // Where a runtime has a stack pointer of its own, a frame that is not in a call may give either.
+        if let Some((index, own_sp)) = moment.own_sp
+            && let Some(given) = answer.frames.get_mut(index).filter(|frame| frame.sp == own_sp)
+            && let Some(truth) = std::iter::once(moment.top).chain(moment.callers.callers()).nth(index)
+        {
+            given.sp = truth.sp;
         }
         let mut finding = compare(moment.top, &moment.callers, &answer, self.claims.caller_sp);
         let mut moment = moment.clone();
@@ -142,12 +145,14 @@ impl Panel {
         }
         // Without the machine frames, nothing says which frame is which.
         let given = answer.logical.as_ref().filter(|_| matches!(finding, Finding::Settled(Verdict::Exact)));
+        let scopes = given.and_then(|given| agrees(&moment.logical.scopes, &given.scopes));
         let inlined = match &moment.path {
+            Some(_) if scopes == Some(false) => scopes,
             // An open finding is right as far as the trace has seen frames built, and so as far as the path goes.
             Some(truth) => (answer.logical.as_ref())
                 .filter(|_| matches!(finding, Finding::Settled(Verdict::Exact) | Finding::Open(_)))
                 .and_then(|given| path::agrees(truth, given)),
-            None => given.and_then(|given| agrees(&moment.logical.scopes, &given.scopes)),
+            None => scopes,
         };
         let inlined = inlined.filter(|_| self.claims.inlined);
         let values = given

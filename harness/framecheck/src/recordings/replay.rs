@@ -137,7 +137,15 @@ impl Recording {
         for _ in 0..run.stops {
             let told = stops.advance().and_then(|()| truth.next()).map_err(unreadable)?;
             let (stack, own_sp, handover, path) = (&told.stack, told.own_sp, told.handover, told.path);
-            let seen = Seen { stop: stops.stop(), own_sp, stack, handover, event: None, path };
+            let seen = Seen {
+                stop: stops.stop(),
+                own_sp,
+                own_sp_frame: told.own_sp_frame,
+                stack,
+                handover,
+                event: None,
+                path,
+            };
             let published =
                 stops.tables.clone().map(|process| Published { process, registers: told.tables_read });
             judge.names.placed = told.placed;

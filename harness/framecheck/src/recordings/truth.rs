@@ -86,6 +86,7 @@ impl Encoder {
             callers,
             older: older(seen.stack),
             own_sp: seen.own_sp,
+            own_sp_frame: seen.own_sp_frame,
             handover: seen.handover.as_ref().map(|Handover { stops, after, damaged }| format::Handover {
                 stops: *stops,
                 damaged: *damaged,
@@ -128,6 +129,7 @@ impl Encoder {
 pub(super) struct Told {
     pub stack: Stack,
     pub own_sp: Option<u64>,
+    pub own_sp_frame: usize,
     pub handover: Option<Handover>,
     pub event: Option<String>,
     pub logical: Logical,
@@ -173,6 +175,7 @@ impl<'a> Decoder<'a> {
         Ok(Told {
             stack: self.stack(None, truth.older)?,
             own_sp: truth.own_sp,
+            own_sp_frame: truth.own_sp_frame,
             handover: handover.transpose()?,
             event: truth.event,
             logical: self.logical().ok_or_else(|| damaged("the truth has a scope or a value of no frame"))?,

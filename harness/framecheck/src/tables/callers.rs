@@ -40,16 +40,22 @@ fn preserved(arch: Arch) -> u32 {
     }
 }
 
+/// The callers since the latest signal.
+fn own_callers<'a>(seen: &'a Seen<'_>) -> impl Iterator<Item = Frame> + 'a {
+    seen.stack.callers().take(seen.stack.interruptions().position(|it| it).unwrap_or(usize::MAX))
+}
+
 impl Callers {
     /// Takes in the next stop, and returns the depths of the callers that are new.
     pub fn follow(&mut self, seen: &Seen<'_>) -> Range<usize> {
-        let (stop, mut frames) = (&seen.stop, Vec::from_iter(seen.stack.callers()));
+        let (stop, mut frames) = (&seen.stop, Vec::from_iter(own_callers(seen)));
         let (arch, now) = (stop.process.arch, stop.registers.general.map(Some));
         frames.reverse();
         self.written |= differing(&std::mem::replace(&mut self.registers, now), &now);
         // A parked stack pointer says nothing of the frame.
         let newest = frames.last().map_or(u64::MAX, |caller| caller.sp);
-        let own_sp = seen.own_sp.filter(|own| (stop.frame().sp + 1..=newest).contains(own));
+        let own_sp =
+            seen.own_sp.filter(|own| seen.own_sp_frame == 0 && (stop.frame().sp + 1..=newest).contains(own));
         self.has_parked |= own_sp.is_some();
         self.sp = own_sp.unwrap_or(stop.frame().sp);
         self.registers[arch.sp()].take_if(|_| own_sp.is_some());

@@ -10,7 +10,7 @@ mod rehearsal;
 
 use std::sync::Arc;
 
-use framecheck_recording::{Arch, Frame, Process, Stop};
+use framecheck_recording::{Arch, Frame, Process, SignalFrame, Stop};
 use framecheck_synth::{Cfa, Described, Place, Row};
 use framecheck_trace::Seen;
 
@@ -73,7 +73,16 @@ impl Edition {
             let rows = &function.rows[..function.rows.partition_point(|(from, _)| *from <= address)];
             function.range.contains(&address).then(|| rows.last().map_or(&entry, |(_, row)| row))
         };
+        let mut interruptions = seen.stack.interruptions();
         for caller in seen.stack.callers() {
+            if interruptions.next()? {
+                let start = registers[arch.sp()]?;
+                for (number, offset) in SignalFrame::of(arch).registers() {
+                    registers[number] = seen.stop.memory.word(arch, start + offset);
+                }
+                address = caller.pc;
+                continue;
+            }
             let row = row_at(address)?;
             let found;
             (found, registers) = apply(row, &seen.stop, &registers)?;

@@ -27,7 +27,8 @@ struct Rehearsal<'a> {
     stops: u64,
     process: Option<Arc<Process>>,
     periods: Vec<Period>,
-    callers: Callers,
+    /// The program's, and then those of each signal handler that is running.
+    callers: Vec<Callers>,
     /// By the home of the pc, and by that of the byte ahead of a return address.
     interrupted: BTreeMap<u64, Ballot>,
     returned: BTreeMap<u64, Ballot>,
@@ -60,11 +61,15 @@ impl Rehearsal<'_> {
         }
         self.stops += 1;
 
-        for depth in self.callers.follow(seen) {
-            let (pc, visit) = self.callers.suspended(stop, depth);
+        let signals = seen.stack.interruptions().filter(|it| *it).count();
+        self.callers.resize_with(signals + 1, Callers::default);
+        let callers = &mut self.callers[signals];
+        // A handler's oldest caller is the restorer.
+        for depth in callers.follow(seen).filter(|depth| signals == 0 || *depth > 0) {
+            let (pc, visit) = callers.suspended(stop, depth);
             self.returned.entry(home_among(placed, pc - 1)).or_default().cast(&visit);
         }
-        let visit = self.callers.running(stop);
+        let visit = callers.running(stop);
         self.interrupted.entry(home_among(placed, stop.registers.pc)).or_default().cast(&visit);
         Ok(())
     }
@@ -139,9 +144,11 @@ impl Rehearsal<'_> {
                 Some(last) if last.0 == home => last,
                 _ => {
                     let name = name.unwrap_or_else(|| "(unnamed)".into());
+                    let is_restorer =
+                        self.built.image.signals.iter().any(|signal| signal.restorer == address);
                     functions.push_mut((
                         home,
-                        Described { name, range: address..end, thumb: note.thumb, rows: vec![] },
+                        Described { name, range: address..end, thumb: note.thumb, rows: vec![], is_restorer },
                     ))
                 }
             };

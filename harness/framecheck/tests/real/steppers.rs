@@ -79,7 +79,7 @@ fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
     stops
 }
 
-fn agree(dialect: &Dialect, other: Stepper) {
+fn agree(dialect: &'static Dialect, other: Stepper) {
     for file in built_in_cases() {
         let case = file.parse().unwrap();
         if dialect.obstacle(&case).is_some() {

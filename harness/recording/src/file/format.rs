@@ -146,6 +146,9 @@ pub struct Truth {
     /// The stack pointer that the running code keeps apart from the machine's.
     #[serde(skip_serializing_if = "is_default")]
     pub own_sp: Option<u64>,
+    /// The frame that has it, if a signal has interrupted that code.
+    #[serde(skip_serializing_if = "is_default")]
+    pub own_sp_frame: usize,
     /// One that has just ended.
     #[serde(skip_serializing_if = "is_default")]
     pub handover: Option<Handover>,

@@ -88,6 +88,10 @@ pub struct Interpreter<'a> {
     stack: u64,
     steps: u64,
     is_interrupted: bool,
+    /// How often `main` has yet to start.
+    runs: u32,
+    /// For each library: how often it has been called, and the index of its latest activation.
+    calls: Vec<(u32, usize)>,
     survey: Survey,
     profile: Profile,
 }
@@ -95,7 +99,7 @@ pub struct Interpreter<'a> {
 impl<'a> Interpreter<'a> {
     /// Starts at `main`.
     pub fn new(case: &'a Case) -> Self {
-        let mut interpreter = Self {
+        Self {
             case,
             cursors: Vec::new(),
             activations: Vec::new(),
@@ -106,11 +110,11 @@ impl<'a> Interpreter<'a> {
             stack: 0,
             steps: 0,
             is_interrupted: false,
+            runs: case.runs,
+            calls: vec![(0, 0); case.libraries.len()],
             survey: Survey::default(),
             profile: Profile::new(case.sites),
-        };
-        interpreter.enter(case.main, None, None);
-        interpreter
+        }
     }
 
     /// The logical stack, oldest first, when the next `work` starts.
@@ -120,7 +124,13 @@ impl<'a> Interpreter<'a> {
     }
 
     fn advance(&mut self) -> Result<bool, CaseError> {
-        while let Some(cursor) = self.cursors.last_mut() {
+        loop {
+            let Some(cursor) = self.cursors.last_mut() else {
+                let Some(runs) = self.runs.checked_sub(1) else { return Ok(false) };
+                self.runs = runs;
+                self.enter(self.case.main, None, None);
+                continue;
+            };
             if let Some(statement) = cursor.block.get(cursor.next) {
                 cursor.next += 1;
                 self.run(statement)?;
@@ -132,7 +142,6 @@ impl<'a> Interpreter<'a> {
                 self.end_block();
             }
         }
-        Ok(false)
     }
 
     fn end_block(&mut self) {
@@ -168,14 +177,18 @@ impl<'a> Interpreter<'a> {
             Action::Work(count) => self.spend(u64::from(*count) - 1, (*count).into()),
             Action::Copy(words) | Action::Fill(words) => self.spend((*words).into(), 8 * u64::from(*words)),
             Action::Inline { name, body } => self.open_frame(*name, body, site, Kind::Inline),
-            Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) => {}
+            Action::Loop { count: 0, .. } | Action::Safepoint | Action::Sleep(_) | Action::Enter(_) => {}
+            Action::Exit => self.cursors.clear(),
+            Action::Unreachable => {
+                return Err(self.case.source.error(statement.span, "control reaches this `unreachable`"));
+            }
             Action::Suspend => self.exit_code(),
             Action::Loop { count, osr, body } => {
                 self.spend((*count).into(), u64::from(*count) * OVERHEAD);
                 let replaced_at = osr.map(|osr| count - osr.rounds);
                 self.open(body, site, Kind::Loop { repeats: count - 1, replaced_at });
             }
-            Action::If { counter, condition, then, otherwise } => {
+            Action::If { counter, condition, then, otherwise, .. } => {
                 if self.visit(*counter, *condition) {
                     self.record(site, Event::Holds);
                     self.open(then, site, Kind::Plain);
@@ -189,6 +202,7 @@ impl<'a> Interpreter<'a> {
             }
             Action::Call { callee, args, way } => {
                 self.spend((*args).into(), 4 * u64::from(*args));
+                self.count_call(statement, *callee)?;
                 let continues = self.logical.pop_if(|_| *way == Way::Continuing);
                 self.enter(*callee, Some(site), continues);
             }
@@ -211,6 +225,19 @@ impl<'a> Interpreter<'a> {
             Action::Invalidate => self.invalidate(),
             Action::Interrupt => self.is_interrupted = true,
         }
+        Ok(())
+    }
+
+    fn count_call(&mut self, statement: &Statement, callee: usize) -> Result<(), CaseError> {
+        let library = |activation: &Activation| self.case.functions[activation.function].library;
+        let (from, to) = (self.activations.last().and_then(library), self.case.functions[callee].library);
+        let Some((calls, latest)) = to.filter(|_| to != from).map(|index| &mut self.calls[index]) else {
+            return Ok(());
+        };
+        if self.activations.get(*latest).and_then(library) == to {
+            return Err(self.case.source.error(statement.span, "this calls a library that is running"));
+        }
+        (*calls, *latest) = (*calls + 1, self.activations.len());
         Ok(())
     }
 
@@ -414,11 +441,8 @@ fn frame_size(function: &Function) -> u64 {
     OVERHEAD + u64::from(function.frame) + 2 * u64::from(function.align) + 8 * words(&function.body)
 }
 
-/// Runs `case` to its end. Returns what it needs, what happened, and the expects that fail.
-pub(super) fn survey(
-    case: &Case,
-    expects: &[Expect],
-) -> Result<(Survey, Profile, Vec<CaseError>), CaseError> {
+/// Runs `case` to its end, and notes in it what it needs, what happened, and the expects that fail.
+pub(super) fn survey(case: &mut Case, expects: &[Expect]) -> Result<(), CaseError> {
     let mut waiting: HashMap<(Name, u32), Vec<&Expect>> = HashMap::new();
     for expect in expects {
         waiting.entry((expect.inside, expect.visit)).or_default().push(expect);
@@ -447,5 +471,8 @@ pub(super) fn survey(
         unmet.push(case.source.error(expect.span, message));
     }
     unmet.sort_by_key(|error| error.line);
-    Ok((interpreter.survey, interpreter.profile, unmet))
+    let Interpreter { survey, profile, calls, .. } = interpreter;
+    (case.survey, case.profile, case.unmet) = (survey, profile, unmet);
+    case.libraries.iter_mut().zip(calls).for_each(|(library, (calls, _))| library.calls = calls);
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod code;
 mod error;
 mod interpret;
+mod library;
 mod node;
 mod parse;
 mod profile;
@@ -17,7 +18,9 @@ pub use self::error::CaseError;
 use self::error::Source;
 pub use self::interpret::Interpreter;
 pub(crate) use self::interpret::Survey;
+pub(crate) use self::library::{Interruption, Library, Side};
 pub(crate) use self::profile::{Event, Mode, Profile, Site};
+use crate::elf::Bases;
 
 /// The name of a function or `inline` block. Equal names are one logical
 /// function.
@@ -47,6 +50,13 @@ pub struct Case {
     pub(crate) names: Vec<String>,
     pub(crate) functions: Vec<Function>,
     pub(crate) main: usize,
+    pub(crate) libraries: Vec<Library>,
+    pub(crate) signals: Vec<Interruption>,
+    /// The library that it is, if it is a [part](Case::part) of another case.
+    pub(crate) own: Option<Library>,
+    /// How often `main` runs.
+    runs: u32,
+    pub(crate) bases: Bases,
     /// How many `if` statements there are.
     pub(crate) conditions: usize,
     /// How many functions and statements there are.
@@ -66,7 +76,11 @@ impl Case {
     /// Points at the first mistake, or at the statement that passes a limit.
     pub fn parse(file: &str, text: &str) -> Result<Self, CaseError> {
         let (mut case, expects) = parse::parse(Source::new(file, text))?;
-        (case.survey, case.profile, case.unmet) = interpret::survey(&case, &expects)?;
+        library::check(&mut case)?;
+        interpret::survey(&mut case, &expects)?;
+        if !case.libraries.is_empty() {
+            case.parts().try_for_each(|part| case.part(part).map(drop))?;
+        }
         Ok(case)
     }
 
@@ -77,8 +91,10 @@ impl Case {
 
     /// The lines of the statements that never run. A dialect may leave those out.
     pub fn unreached_lines(&self) -> impl Iterator<Item = u32> {
-        self.statements()
-            .filter(|statement| !self.profile.is_reached(statement.site))
+        let is_called =
+            |function: &&Function| function.library.is_none_or(|it| !self.libraries[it].is_handler);
+        (self.functions.iter().filter(is_called).flat_map(Function::statements))
+            .filter(|it| !self.profile.is_reached(it.site) && !matches!(it.action, Action::Unreachable))
             .map(|statement| statement.line)
     }
 
@@ -157,6 +173,7 @@ pub(crate) struct Function {
     pub synchronized: bool,
     /// The function at whose address its code is put.
     pub reuses: Option<usize>,
+    pub library: Option<usize>,
     pub body: Vec<Statement>,
 }
 
@@ -190,6 +207,8 @@ pub(crate) enum Action {
     If {
         counter: usize,
         condition: Condition,
+        /// The first block is to lie out of line.
+        is_cold: bool,
         then: Vec<Statement>,
         otherwise: Vec<Statement>,
     },
@@ -206,7 +225,13 @@ pub(crate) enum Action {
         callee: usize,
         indirect: bool,
     },
+    /// A call of this library, in a [part](Case::part) of a case.
+    Enter(usize),
     Return,
+    /// Ends the process.
+    Exit,
+    /// Control never gets here, so no code need follow what comes before.
+    Unreachable,
     Alloca(u32),
     /// For this many milliseconds, in a system call.
     Sleep(u32),
@@ -289,6 +314,11 @@ pub(crate) enum Held {
 }
 
 impl Action {
+    /// Why a dialect with a runtime beneath its code cannot express it.
+    pub fn needs_bare_process(&self) -> Option<&'static str> {
+        matches!(self, Self::Exit).then_some("this runtime ends a program by unwinding it")
+    }
+
     /// Why a dialect that compiles whole functions, all beforehand, cannot express it.
     pub fn needs_tracing_jit(&self) -> Option<&'static str> {
         match self {
@@ -315,7 +345,9 @@ impl Action {
     /// Whether every path through it ends in a return or a throw.
     pub fn leaves(&self) -> bool {
         match self {
-            Self::Return | Self::TailCall { .. } | Self::Throw { .. } => true,
+            Self::Return | Self::TailCall { .. } | Self::Throw { .. } | Self::Exit | Self::Unreachable => {
+                true
+            }
             Self::If { .. } | Self::Try { .. } => self.blocks().into_iter().all(leaves),
             Self::Loop { count: 0, .. } => false,
             _ => leaves(self.blocks()[0]),

@@ -9,11 +9,12 @@ use miette::SourceSpan;
 
 use super::node::Node;
 use super::{
-    Action, Case, CaseError, Condition, Dispatch, Function, Held, Name, Osr, Profile, Site, Source,
-    Statement, Survey, Tier, Way, code, statements, syntax,
+    Action, Case, CaseError, Condition, Dispatch, Function, Held, Interruption, Library, Name, Osr, Profile,
+    Side, Site, Source, Statement, Survey, Tier, Way, code, statements, syntax,
 };
+use crate::elf::Bases;
 
-const STATEMENTS: [&str; 24] = [
+const STATEMENTS: [&str; 26] = [
     "work",
     "inline",
     "loop",
@@ -23,6 +24,8 @@ const STATEMENTS: [&str; 24] = [
     "call",
     "tail-call",
     "return",
+    "exit",
+    "unreachable",
     "alloca",
     "safepoint",
     "sleep",
@@ -59,6 +62,7 @@ const HELD: [(&str, Held); 4] = [
     ("address", Held::Address),
     ("pointer", Held::Pointer),
 ];
+const SIDES: [(&str, Side); 2] = [("below", Side::Below), ("above", Side::Above)];
 const LARGEST_COUNT: u32 = 10_000_000;
 const LARGEST_FRAME: u32 = 16 << 20;
 const MOST_HELD: usize = 1000;
@@ -99,14 +103,22 @@ fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expe
         callees: HashMap::new(),
         conditions: 0,
         sites: 0,
+        libraries: Vec::new(),
         held: 0,
         is_native: false,
         is_inlined: false,
     };
     let (mut definitions, mut expects, mut unwind_tables) = (Vec::new(), Vec::new(), true);
+    let mut signals = Vec::new();
     for mut node in Node::new(source, document).block().iter().map(|node| Node::new(source, node)) {
         match node.keyword() {
-            "fn" => definitions.push((parser.declare(&mut node)?, node)),
+            "fn" => definitions.push((parser.declare(&mut node)?, node, None)),
+            "library" => {
+                for mut node in parser.library(&mut node)? {
+                    definitions.push((parser.declare(&mut node)?, node, Some(parser.libraries.len() - 1)));
+                }
+            }
+            "signal" => signals.push(node),
             "expect" => expects.push(node),
             "unwind-tables" => {
                 let entry = node.argument("`#true` or `#false`")?;
@@ -116,11 +128,13 @@ fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expe
             other => {
                 return Err(node
                     .error(format!("`{other}` cannot stand at the top level"))
-                    .suggest(other, ["fn", "expect", "unwind-tables"]));
+                    .suggest(other, ["fn", "library", "signal", "expect", "unwind-tables"]));
             }
         }
     }
-    let functions = definitions.into_iter().map(|(name, node)| parser.function(name, node, unwind_tables));
+    let functions = definitions
+        .into_iter()
+        .map(|(name, node, library)| parser.function(name, node, library, unwind_tables));
     let functions: Vec<_> = functions.collect::<Result<_, _>>()?;
     code::check_reuse(source, &functions)?;
     code::check_continuations(source, &functions)?;
@@ -129,12 +143,18 @@ fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expe
         .get("main")
         .ok_or_else(|| source.error((0, 0).into(), "the case has no `fn main`"))?;
     let expects = expects.into_iter().map(|node| parser.expect(node)).collect::<Result<_, _>>()?;
-    let Parser { names, conditions, sites, .. } = parser;
+    let signals = signals.into_iter().map(|node| parser.signal(node)).collect::<Result<_, _>>()?;
+    let Parser { names, conditions, sites, libraries, .. } = parser;
     let case = Case {
         source: source.clone(),
         names,
         functions,
         main,
+        libraries,
+        signals,
+        own: None,
+        runs: 1,
+        bases: Bases::default(),
         conditions,
         sites,
         survey: Survey::default(),
@@ -151,6 +171,7 @@ struct Parser<'a> {
     callees: HashMap<&'a str, usize>,
     conditions: usize,
     sites: usize,
+    libraries: Vec<Library>,
     /// How many values the enclosing `hold`s have.
     held: usize,
     /// Whether the statement at hand is in a native function, and in an `inline`.
@@ -180,22 +201,59 @@ impl<'a> Parser<'a> {
         Ok(self.intern(text))
     }
 
+    /// Adds a library, and returns its functions.
+    fn library(&mut self, node: &mut Node<'a>) -> Result<Vec<Node<'a>>, CaseError> {
+        let entry = node.argument("a name")?;
+        let name = node.name(entry)?;
+        let is_plain = name.len() <= 64 && name.chars().all(|c| c.is_alphanumeric() || "-_".contains(c));
+        if !is_plain || self.libraries.iter().any(|other| other.name == name) {
+            let rule = "a library needs a name of its own, of up to 64 bytes of letters, digits, `-` and `_`";
+            return Err(self.source.error(entry.span(), rule));
+        }
+        self.libraries.push(Library {
+            name: name.into(),
+            span: node.span(),
+            entry: self.callees.len(),
+            runtime: node.number_property("runtime", 1..=3)?,
+            stack: node.choice("stack", &SIDES)?,
+            is_handler: false,
+            calls: 0,
+        });
+        let functions = Vec::from_iter(node.block().iter().map(|node| Node::new(self.source, node)));
+        node.finish()?;
+        match functions.iter().find(|it| it.keyword() != "fn").or(functions.is_empty().then_some(node)) {
+            Some(other) => Err(other.error("a library holds one `fn` or more, and nothing else")),
+            None => Ok(functions),
+        }
+    }
+
+    fn signal(&self, mut node: Node<'a>) -> Result<Interruption, CaseError> {
+        let handler = self.callee(&mut node)?;
+        let inside = node.property("in").map(|entry| self.look_up(&node, entry, &self.callees, "`fn`"));
+        node.finish()?;
+        Ok(Interruption { span: node.span(), handler, inside: inside.transpose()? })
+    }
+
     fn function(
         &mut self,
         name: Name,
         mut node: Node<'a>,
+        library: Option<usize>,
         unwind_tables: bool,
     ) -> Result<Function, CaseError> {
         let align = node.number_property("align", 1..=4096)?.unwrap_or(1);
         if !align.is_power_of_two() {
             return Err(node.error("`align` takes a power of two"));
         }
-        let tier = node.choice("tier", &TIERS)?.unwrap_or(Tier::Optimising);
+        let is_c = library.is_some_and(|index| self.libraries[index].runtime.is_none());
+        let tiers = if is_c { &TIERS[3..] } else { &TIERS };
+        let tier = node.choice("tier", tiers)?.unwrap_or(if is_c { Tier::Native } else { Tier::Optimising });
         self.is_native = tier == Tier::Native;
         let function = Function {
             name,
             site: self.new_site(),
             tier,
+            library,
             span: node.span(),
             line: self.source.line(node.span()),
             frame: node.number_property("frame", 0..=LARGEST_FRAME)?.unwrap_or(0),
@@ -260,9 +318,16 @@ impl<'a> Parser<'a> {
             }
             "loop" => self.repeat(node)?,
             "if" => {
-                let (counter, condition) = (self.conditions, condition(node)?);
+                let (counter, is_cold, condition) =
+                    (self.conditions, node.flag("cold", false)?, condition(node)?);
                 self.conditions += 1;
-                Action::If { counter, condition, then: self.block(node.block())?, otherwise: Vec::new() }
+                Action::If {
+                    counter,
+                    condition,
+                    is_cold,
+                    then: self.block(node.block())?,
+                    otherwise: Vec::new(),
+                }
             }
             "hold" => self.hold(node)?,
             "call" => Action::Call {
@@ -274,6 +339,8 @@ impl<'a> Parser<'a> {
                 Action::TailCall { callee: self.callee(node)?, indirect: node.flag("indirect", false)? }
             }
             "return" => Action::Return,
+            "exit" => Action::Exit,
+            "unreachable" => Action::Unreachable,
             "alloca" => Action::Alloca(node.number_argument(1..=LARGEST_FRAME)?),
             "safepoint" => Action::Safepoint,
             "sleep" => Action::Sleep(node.number_argument(0..=60_000)?),

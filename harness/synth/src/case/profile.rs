@@ -65,7 +65,7 @@ impl Profile {
         }
     }
 
-    pub(super) fn is_reached(&self, site: Site) -> bool {
+    pub fn is_reached(&self, site: Site) -> bool {
         !self.0[site.0].is_empty()
     }
 

@@ -28,6 +28,8 @@ pub struct Described {
     pub thumb: bool,
     /// Each holds from its address on. They are in address order.
     pub rows: Vec<(u64, Row)>,
+    /// A signal handler returns to it, so the signal's frame stands in for its rows.
+    pub is_restorer: bool,
 }
 
 /// The file for `image`, whose changing code is now `code`. `functions` are in address order.
@@ -39,8 +41,11 @@ pub fn companion(image: &Image, code: &[u8], functions: &[Described]) -> Result<
     let mut linker = Linker::new(arch, &image.text.bytes);
     let index_address = linker.next_address();
     let address = index_address + (HEADER + ENTRY * functions.len()).next_multiple_of(16) as u64;
-    let tables = functions.iter().map(|function| (function.range.clone(), program(function, arch)));
-    let section = eh_frame::encode(arch, tables, address)?;
+    let (restorers, plain): (Vec<_>, Vec<_>) = functions.iter().partition(|function| function.is_restorer);
+    let tables = plain.into_iter().map(|function| (function.range.clone(), program(function, arch)));
+    // Unwinders look a return address up less one.
+    let restorers = Vec::from_iter(restorers.iter().map(|it| it.range.start - 1..it.range.end));
+    let section = eh_frame::encode(arch, tables, &restorers, address)?;
     linker.add_section(EH_FRAME_HDR, &index(arch, &section, address, index_address)?);
     linker.add_section(".eh_frame", &section);
     linker.code = code.into();
@@ -69,11 +74,11 @@ fn index(arch: Arch, section: &[u8], address: u64, own: u64) -> gimli::Result<Ve
     while let Some(entry) = entries.next()? {
         if let CieOrFde::Fde(partial) = entry {
             let fde = partial.parse(EhFrame::cie_from_offset)?;
-            table.extend(
-                [fde.initial_address(), address + fde.offset() as u64].map(|at| at.wrapping_sub(own)),
-            );
+            table.push([fde.initial_address(), address + fde.offset() as u64]);
         }
     }
+    table.sort_unstable();
+    let table = Vec::from_iter(table.as_flattened().iter().map(|at| at.wrapping_sub(own)));
     let encodings = [
         gimli::DW_EH_PE_pcrel | gimli::DW_EH_PE_sdata4,
         gimli::DW_EH_PE_udata4,

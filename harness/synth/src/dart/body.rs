@@ -9,7 +9,7 @@ use super::vm::RuntimeEntry;
 use crate::case::{Action, Event, Function, Mode, Statement, loop_depth, statements};
 use crate::emit::{Label, Masm, Op, Operand, Origin, Program, Reg, Test};
 use crate::flow::{Counter, Flow, check_size};
-use crate::{CaseError, Role, native};
+use crate::{Case, CaseError, Role, native};
 
 /// What the monomorphic entry takes every receiver's class to be.
 pub(super) const CLASS_ID: u32 = 2;
@@ -276,6 +276,10 @@ impl Flow for Body<'_, '_> {
         &mut self.unit.program
     }
 
+    fn case(&self) -> &Case {
+        self.unit.case
+    }
+
     fn arch(&self) -> Arch {
         self.unit.m.arch
     }
@@ -335,6 +339,9 @@ impl Flow for Body<'_, '_> {
             Action::Throw { .. } => self.throw(statement),
             Action::Suspend => self.suspend(),
             Action::Alloca(_)
+            | Action::Enter(_)
+            | Action::Exit
+            | Action::Unreachable
             | Action::Fill(_)
             | Action::Deoptimise
             | Action::Invalidate

@@ -21,7 +21,7 @@ use framecheck_recording::Arch;
 
 use self::unit::{Region, Unit};
 use crate::case::{Action, Event, Function, Mode, Statement, Survey, Tier, statements};
-use crate::elf::{LARGEST_STACK, Linker, Symbol, TEXT_ADDRESS, stack_for};
+use crate::elf::{LARGEST_STACK, Linker, Symbol, stack_for};
 use crate::emit::{Assembled, assemble};
 use crate::{Built, Case, CaseError, Dialect, Safepoint, Witness, eh_frame};
 
@@ -95,7 +95,7 @@ fn lack(
         _ if is_native && case.profile.has(statement.site, Mode::Compiled, Event::Throws) => {
             Some("Dart's exceptions do not cross C")
         }
-        _ => statement.action.needs_tracing_jit(),
+        _ => statement.action.needs_tracing_jit().or(statement.action.needs_bare_process()),
     }
 }
 
@@ -105,19 +105,19 @@ fn build(case: &Case, arch: Arch, version: Version) -> Result<Built, CaseError> 
     if survey.stack > LARGEST_STACK {
         return Err(failed(&"its frames need too much stack"));
     }
-    let parked_sp = stack_for(survey).start;
+    let parked_sp = case.bases.parked_sp.unwrap_or(stack_for(survey).start);
     let mut unit = Unit::new(case, arch, version, parked_sp as u32);
     unit.generate()?;
     let images = unit.lay_out();
-    let mut code = assemble(arch, &unit.program, TEXT_ADDRESS).map_err(|error| failed(&error))?;
+    let mut code = assemble(arch, &unit.program, case.bases.text).map_err(|error| failed(&error))?;
     unit.write_headers(&images, &mut code);
 
-    let mut linker = Linker::new(arch, &code.bytes);
+    let mut linker = Linker::of(case, arch, &code.bytes);
     linker.data = unit.data(&code);
     unit.write_tables(&images, &code, &mut linker);
     let described = unit.pieces.iter().filter(|it| it.region == Region::Native).map(|it| &it.frames);
     let claims: Vec<_> = images.iter().map(|image| unit.claim(image)).collect();
-    let frames = eh_frame::write(arch, &code, described.chain(&claims), linker.next_address());
+    let frames = eh_frame::write(arch, &code, described.chain(&claims), &[], linker.next_address());
     linker.add_section(".eh_frame", &frames.map_err(|error| failed(&error))?);
     linker.unloaded = unit.write_debug_info(&code).map_err(|error| failed(&error))?;
     linker.symbols = Vec::from_iter(unit.pieces.iter().map(|piece| Symbol {

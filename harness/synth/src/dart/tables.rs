@@ -11,7 +11,7 @@ use super::Version;
 use super::unit::{Piece, Region, Unit};
 use crate::Role;
 use crate::eh_frame::Description;
-use crate::elf::{DATA_ADDRESS, Linker, TEXT_ADDRESS};
+use crate::elf::Linker;
 use crate::emit::{Assembled, Label, Masm, Op};
 use crate::native;
 
@@ -101,7 +101,7 @@ impl Unit<'_> {
 
     /// Fills in each image's header, and x86_64's padding with `int3`.
     pub fn write_headers(&self, images: &[Image], code: &mut Assembled) {
-        let offset = |address: u64| (address - TEXT_ADDRESS) as usize;
+        let offset = |address: u64| (address - self.case.bases.text) as usize;
         for note in code.notes.iter().filter(|note| note.role == Role::Padding && self.m.arch == Arch::X86_64)
         {
             let padding = &mut code.bytes[offset(note.address)..][..note.length as usize];
@@ -177,7 +177,7 @@ impl Unit<'_> {
         let mut allocate = |bytes: Vec<u8>| {
             pad(&mut linker.data, 16);
             linker.data.extend(&bytes);
-            DATA_ADDRESS + (linker.data.len() - bytes.len()) as u64
+            self.case.bases.data + (linker.data.len() - bytes.len()) as u64
         };
         let tagged = |address: u64| address + 1;
         let codes = pieces.iter().map(|piece| {

@@ -13,7 +13,6 @@ use super::suspension::suspending_functions;
 use super::vm::RuntimeEntry;
 use crate::case::{Action, Dispatch, Event, Mode, Tier, Way};
 use crate::eh_frame::Description;
-use crate::elf::DATA_ADDRESS;
 use crate::emit::{Assembled, Label, Masm, Op, Origin, Program};
 use crate::{Case, CaseError};
 
@@ -215,7 +214,7 @@ impl<'a> Unit<'a> {
 
     /// The thread follows the counters of the `if` statements.
     pub fn thread_address(&self) -> u32 {
-        DATA_ADDRESS as u32 + (self.case.conditions * self.m.arch.word()) as u32
+        self.case.bases.data as u32 + (self.case.conditions * self.m.arch.word()) as u32
     }
 
     pub fn offset(&self, field: Field) -> i32 {
@@ -242,7 +241,8 @@ impl<'a> Unit<'a> {
 
     /// The counters, the thread and the pool.
     pub fn data(&self, code: &Assembled) -> Vec<u8> {
-        let mut data = vec![0; (self.thread_address() - DATA_ADDRESS as u32) as usize + FIRST_FIELD as usize];
+        let mut data =
+            vec![0; (self.thread_address() - self.case.bases.data as u32) as usize + FIRST_FIELD as usize];
         let values = self.words.iter().map(|word| match *word {
             Word::Number(number) => number.into(),
             Word::Address(label) => code.address(label),

@@ -34,10 +34,10 @@ impl Unit<'_> {
 
     pub fn start_up(&mut self) {
         let start = self.program.new_label();
-        let mut piece = self.begin("_start", Region::Native, start);
-        native::start_thread(&mut self.program, self.m.arch, &mut piece.frames);
+        let mut piece = self.begin(&self.case.start_name(), Region::Native, start);
+        native::begin_start(&mut self.program, self.case, self.m.arch, &mut piece.frames);
         self.call_from_native(self.case.main);
-        self.emit(Op::Exit);
+        native::end_start(&mut self.program, self.case, self.m.arch, &mut piece.frames);
         self.end(piece);
     }
 

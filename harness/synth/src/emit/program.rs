@@ -230,6 +230,15 @@ impl Program {
         self.ops[first..].iter_mut().for_each(|(_, origin)| origin.role = Role::Trap);
     }
 
+    /// Takes out the operations from `first` on, for [`Program::append`].
+    pub fn split_off(&mut self, first: usize) -> Vec<(Op, Origin)> {
+        self.ops.split_off(first)
+    }
+
+    pub fn append(&mut self, ops: Vec<(Op, Origin)>) {
+        self.ops.extend(ops);
+    }
+
     /// Keeps only these runs of operations, in this order.
     pub fn arrange(&mut self, runs: impl IntoIterator<Item = Range<usize>>) {
         self.ops = runs.into_iter().flat_map(|run| &self.ops[run]).cloned().collect();

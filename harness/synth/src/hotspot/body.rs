@@ -12,7 +12,7 @@ use super::vm::{CFrame, Table, Vm};
 use crate::case::{Action, Event, Function, Mode, Site, Statement, Tier, statements};
 use crate::emit::{Label, Masm, Op, Program, Reg};
 use crate::flow::{Counter, Flow, check_size};
-use crate::{CaseError, Role};
+use crate::{Case, CaseError, Role};
 
 /// `paciaz` and `autiaz`.
 const SIGN: u32 = 0xd503_231f;
@@ -310,6 +310,10 @@ impl<'j, 'a> Body<'j, 'a> {
 impl Flow for Body<'_, '_> {
     fn program(&mut self) -> &mut Program {
         &mut self.jvm.program
+    }
+
+    fn case(&self) -> &Case {
+        self.jvm.case
     }
 
     fn arch(&self) -> Arch {

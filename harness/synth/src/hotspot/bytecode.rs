@@ -278,7 +278,7 @@ impl Compiler<'_> {
         match statement.action {
             Action::Work(count) => self.work(count),
             Action::Inline { name, ref body } => self.inline(statement, name, body)?,
-            Action::Loop { count: 0, .. } => {}
+            Action::Loop { count: 0, .. } | Action::Enter(_) | Action::Unreachable => {}
             Action::Loop { count, osr, ref body } => self.repeat(statement, count, osr, body)?,
             Action::If { counter, condition, .. } => self.choose(statement, counter, condition)?,
             Action::Hold { ref body, .. } => self.block(body)?,
@@ -298,6 +298,7 @@ impl Compiler<'_> {
             Action::Fill(words) => self.call_vm(Vm::ArrayFill(words)),
             Action::Invalidate => self.call_vm(Vm::DeoptimiseSender),
             Action::Alloca(_)
+            | Action::Exit
             | Action::TailCall { .. }
             | Action::Suspend
             | Action::Bridge { .. }

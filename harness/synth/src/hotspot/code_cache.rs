@@ -109,7 +109,7 @@ impl Jvm<'_> {
                     format!("Java_Case_{}", self.case.name(self.case.functions[function].name))
                 }
                 Routine::Vm(function) => function.name().into(),
-                _ => "_start".into(),
+                _ => self.case.start_name(),
             };
             let start = self.place(&mut cache, [Op::Align(16)]);
             cache.runs.push(self.routines[&routine].ops.clone());

@@ -13,7 +13,7 @@ use super::metadata::MethodAddresses;
 use super::nmethod::Nmethod;
 use super::routine::{Adapter, Part, Routine};
 use super::structs::Structs;
-use super::vm::{Table, Vm};
+use super::vm::{CFrame, Table, Vm};
 use crate::case::{Site, Tier};
 use crate::emit::{Label, Masm, Op, Origin, Program};
 use crate::{Case, CaseError};
@@ -70,7 +70,7 @@ pub(super) struct Jvm<'a> {
 impl<'a> Jvm<'a> {
     pub fn new(case: &'a Case, class: &'a Class, arch: Arch, version: Version) -> Self {
         let (m, mut program, word) = (Machine::new(arch, version), Program::new(), arch.word() as u64);
-        let mut memory = Memory::new(Structs::new(m), word);
+        let mut memory = Memory::new(Structs::new(m), word, case.bases.clone());
         memory.allocate(case.conditions as u64 * word);
         let addresses = Addresses {
             thread: memory.instance("JavaThread", 0),
@@ -265,8 +265,14 @@ impl<'a> Jvm<'a> {
         Ok(())
     }
 
-    /// Ends the chain of frames as a C library's `_start` does.
+    /// A program's ends the chain of frames as a C library's `_start` does.
     fn start_up(&mut self) {
+        if self.case.own.is_some() {
+            let frame = CFrame { saves: false, locals: 0 };
+            self.c_prologue(frame);
+            self.call_from_native(self.case.main);
+            return self.c_epilogue(frame);
+        }
         self.constant(self.m.fp, 0);
         self.call_from_native(self.case.main);
         self.emit(Op::Exit);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::structs::Structs;
-use crate::elf::{DATA_ADDRESS, TEXT_ADDRESS};
+use crate::elf::Bases;
 use crate::emit::{Assembled, Label};
 
 /// A word whose value may be known only once the code is assembled.
@@ -22,6 +22,7 @@ impl From<i32> for Word {
 pub(super) struct Memory {
     pub structs: Structs,
     word: u64,
+    bases: Bases,
     pub data: Vec<u8>,
     /// Empty until [`Memory::attach`].
     pub text: Vec<u8>,
@@ -32,16 +33,16 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn new(structs: Structs, word: u64) -> Self {
+    pub fn new(structs: Structs, word: u64, bases: Bases) -> Self {
         let (data, text, statics, strings, pending) = Default::default();
-        Self { structs, word, data, text, statics, strings, pending }
+        Self { structs, word, bases, data, text, statics, strings, pending }
     }
 
     /// Zeroed data, aligned for any field.
     pub fn allocate(&mut self, bytes: u64) -> u64 {
         let offset = self.data.len().next_multiple_of(8);
         self.data.resize(offset + bytes as usize, 0);
-        DATA_ADDRESS + offset as u64
+        self.bases.data + offset as u64
     }
 
     /// An instance of `class`, with `extra` bytes after it.
@@ -72,10 +73,10 @@ impl Memory {
     }
 
     pub fn write(&mut self, address: u64, bytes: &[u8]) {
-        let (segment, start) = if address >= DATA_ADDRESS {
-            (&mut self.data, DATA_ADDRESS)
+        let (segment, start) = if address >= self.bases.data {
+            (&mut self.data, self.bases.data)
         } else {
-            (&mut self.text, TEXT_ADDRESS)
+            (&mut self.text, self.bases.text)
         };
         segment[(address - start) as usize..][..bytes.len()].copy_from_slice(bytes);
     }

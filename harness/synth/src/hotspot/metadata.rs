@@ -5,7 +5,6 @@ use super::jvm::Jvm;
 use super::memory::Word;
 use super::routine::{Adapter, Part, Routine};
 use super::stream::line_table;
-use crate::elf::DATA_ADDRESS;
 
 const ACC_NATIVE: u64 = 0x100;
 const HAS_LINE_NUMBER_TABLE: u64 = 1;
@@ -141,7 +140,7 @@ impl Jvm<'_> {
         for (entry, address) in class.cache.iter().zip((self.addresses.cache..).step_by(2 * word as usize)) {
             let value = match *entry {
                 Entry::Number(number) => number.into(),
-                Entry::Visits(counter) => Word::Number(DATA_ADDRESS + counter as u64 * word),
+                Entry::Visits(counter) => Word::Number(self.case.bases.data + counter as u64 * word),
                 Entry::IsReturning => Word::Number(is_returning),
                 Entry::PollingWord => Word::Number(self.addresses.thread + self.m.polling_word() as u64),
                 Entry::Vm(function) => self.existing(Routine::Vm(function)),

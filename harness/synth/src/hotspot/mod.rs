@@ -42,7 +42,7 @@ use self::bytecode::Class;
 use self::jvm::Jvm;
 use self::machine::Version;
 use crate::case::{Action, Event, Mode, Survey};
-use crate::elf::{LARGEST_STACK, Linker, TEXT_ADDRESS};
+use crate::elf::{LARGEST_STACK, Linker};
 use crate::emit::{Assembled, assemble};
 use crate::{Built, Case, CaseError, Dialect, Safepoint, Witness};
 
@@ -67,7 +67,7 @@ fn obstacle(case: &Case) -> Option<CaseError> {
         Action::Alloca(_) => Some("HotSpot's frames have a fixed size"),
         Action::TailCall { .. } => Some("HotSpot makes no tail calls"),
         Action::Suspend => Some("HotSpot suspends whole threads, and no single frame"),
-        _ => action.needs_tracing_jit(),
+        _ => action.needs_tracing_jit().or(action.needs_bare_process()),
     });
     lacking.or_else(|| Class::compile(case).err())
 }
@@ -82,13 +82,14 @@ fn build(case: &Case, arch: Arch, version: Version) -> Result<Built, CaseError> 
     }
     jvm.generate()?;
     let cache = jvm.lay_out();
-    let mut code = assemble(arch, &jvm.program, TEXT_ADDRESS).map_err(|error| failed(&error))?;
+    let mut code = assemble(arch, &jvm.program, case.bases.text).map_err(|error| failed(&error))?;
     jvm.memory.attach(&mut code);
     jvm.write_code_cache(&cache, &code);
     let variables = jvm.export_tables();
 
-    let (native, generated) = jvm.memory.text.split_at((code.address(cache.start) - TEXT_ADDRESS) as usize);
-    let mut linker = Linker::new(arch, native);
+    let (native, generated) =
+        jvm.memory.text.split_at((code.address(cache.start) - case.bases.text) as usize);
+    let mut linker = Linker::of(case, arch, native);
     linker.add_section(".code_cache", generated);
     linker.symbols = cache.symbols(&code);
     linker.return_addresses = jvm.return_addresses.iter().map(|label| code.address(*label)).collect();

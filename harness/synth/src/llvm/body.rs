@@ -1,18 +1,26 @@
 //! Lowers one function, statement by statement.
 
 use framecheck_recording::{Arch, RecordKind};
+use gimli::write::CallFrameInstruction as Cfi;
 
 use super::convention::Convention;
 use super::frame::{Frame, Home};
 use super::lower::{Compiled, Lowering};
 use super::needs::Needs;
 use super::prologue::FrameCode;
-use super::safepoints::{Live, Situation};
+use super::safepoints::{Live, Record, Situation};
 use crate::case::{Action, Event, Function, Held, Statement, Tier, Way, leaves};
-use crate::elf::DATA_ADDRESS;
 use crate::emit::{Label, Op, Origin, Program, Reg, Test};
 use crate::flow::{Counter, Flow, check_size, sleep_for};
-use crate::{CaseError, LogicalFrame, Role};
+use crate::{Case, CaseError, LogicalFrame, Role};
+
+/// What is to follow the rest of a function.
+#[derive(Default)]
+struct Cold {
+    ops: Vec<(Op, Origin)>,
+    rows: Vec<(Label, Cfi)>,
+    records: Vec<Record>,
+}
 
 /// The state within one function.
 pub(super) struct Body<'l, 'a> {
@@ -27,6 +35,8 @@ pub(super) struct Body<'l, 'a> {
     live: Vec<(usize, Live)>,
     registers_in_use: u32,
     slots_in_use: u32,
+    /// `None` within a cold block.
+    cold: Option<Cold>,
 }
 
 impl<'l, 'a> Body<'l, 'a> {
@@ -50,6 +60,7 @@ impl<'l, 'a> Body<'l, 'a> {
             live: Vec::new(),
             registers_in_use: 0,
             slots_in_use: 0,
+            cold: Some(Cold::default()),
         };
         body.program().open_scope(function.name, function.name.id());
 
@@ -67,6 +78,10 @@ impl<'l, 'a> Body<'l, 'a> {
                 body.leave(Op::Return);
             }
         }
+        let cold = body.cold.take().unwrap_or_default();
+        body.program().append(cold.ops);
+        body.compiled.frames.rows.extend(cold.rows);
+        body.compiled.records.extend(cold.records);
         body.program().close_scope();
         body.shared.end(body.compiled);
         Ok(())
@@ -113,7 +128,13 @@ impl<'l, 'a> Body<'l, 'a> {
                 self.inline(name, name.id(), body)?;
                 self.logical.pop();
             }
-            Action::Loop { count: 0, .. } | Action::Interrupt => {}
+            Action::Loop { count: 0, .. } | Action::Interrupt | Action::Unreachable => {}
+            Action::Exit => {
+                self.emit(Op::Exit);
+                if self.shared.case.profile.is_reached(statement.site) {
+                    self.shared.out.exit = Some(self.program().here());
+                }
+            }
             Action::Loop { count, .. } => {
                 let counter = match self.take_register() {
                     Home::Register(reg) => Counter::Register(reg),
@@ -135,14 +156,15 @@ impl<'l, 'a> Body<'l, 'a> {
             Action::Alloca(bytes) => self.alloca(bytes),
             Action::Sleep(milliseconds) => {
                 let offset = self.add_data(&sleep_for(milliseconds));
-                self.emit(Op::Sleep { timespec: DATA_ADDRESS as u32 + offset as u32 });
+                self.emit(Op::Sleep { timespec: self.shared.case.bases.data as u32 + offset as u32 });
             }
             Action::Safepoint => {
                 let at = self.program().here();
                 self.record(RecordKind::Stackmap, at, vec![(at, false)], 0);
                 self.emit(Op::Nop);
             }
-            Action::Copy(_)
+            Action::Enter(_)
+            | Action::Copy(_)
             | Action::Fill(_)
             | Action::Try { .. }
             | Action::Throw { .. }
@@ -314,6 +336,35 @@ impl Flow for Body<'_, '_> {
         &mut self.shared.out.program
     }
 
+    fn case(&self) -> &Case {
+        self.shared.case
+    }
+
+    fn first_block(&mut self, statement: &Statement) -> Result<(), CaseError> {
+        let [block, _] = statement.action.blocks();
+        let Some(mut cold) =
+            self.cold.take_if(|_| matches!(statement.action, Action::If { is_cold: true, .. }))
+        else {
+            return self.block(block);
+        };
+        let [start, back] = [(); 2].map(|()| self.program().new_label());
+        self.emit(Op::Jump(start));
+        let (ops, rows, records) =
+            (self.program().len(), self.compiled.frames.rows.len(), self.compiled.records.len());
+        self.emit(Op::Label(start));
+        self.block(block)?;
+        if !leaves(block) {
+            self.at_line(statement.line);
+            self.emit(Op::Jump(back));
+        }
+        cold.ops.extend(self.program().split_off(ops));
+        cold.rows.extend(self.compiled.frames.rows.split_off(rows));
+        cold.records.extend(self.compiled.records.split_off(records));
+        self.cold = Some(cold);
+        self.emit(Op::Label(back));
+        Ok(())
+    }
+
     fn arch(&self) -> Arch {
         self.shared.arch
     }
@@ -336,7 +387,8 @@ impl Flow for Body<'_, '_> {
 
     fn lower_statement(&mut self, statement: &Statement) -> Result<(), CaseError> {
         self.statement(statement)?;
-        check_size(self.shared.case, statement, self.shared.out.program.len() + self.shared.locations)
+        let cold = self.cold.as_ref().map_or(0, |cold| cold.ops.len());
+        check_size(self.shared.case, statement, self.shared.out.program.len() + cold + self.shared.locations)
     }
 
     /// On arm, an epilogue may be made of conditional instructions.

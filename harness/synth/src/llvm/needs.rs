@@ -14,6 +14,8 @@ pub(super) struct Needs {
     pub dynamic: bool,
     /// llc gives a frame pointer to a function with a stackmap or patchpoint.
     pub frame_pointer: bool,
+    /// That follows the epilogue, where the rows say that there is a frame.
+    pub has_cold_block: bool,
 }
 
 impl Needs {
@@ -40,6 +42,8 @@ impl Needs {
             Action::Call { way, args, .. } => {
                 (needs.calls, needs.args, needs.frame_pointer) = (true, *args, *way == Way::Patchable)
             }
+            Action::Enter(_) => needs.calls = true,
+            Action::If { is_cold: true, .. } => needs.has_cold_block = true,
             Action::Alloca(_) => needs.dynamic = true,
             Action::Safepoint => needs.frame_pointer = true,
             _ => {}
@@ -55,6 +59,7 @@ impl Needs {
             calls: self.calls || other.calls,
             dynamic: self.dynamic || other.dynamic,
             frame_pointer: self.frame_pointer || other.frame_pointer,
+            has_cold_block: self.has_cold_block || other.has_cold_block,
         }
     }
 }

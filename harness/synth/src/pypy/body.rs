@@ -8,7 +8,7 @@ use super::unit::{Part, Unit, unique_id};
 use crate::case::{Action, Event, Function, Mode, Statement, Tier};
 use crate::emit::{Label, Masm, Op, Operand, Program, Reg, Test};
 use crate::flow::{Counter, Flow, check_size};
-use crate::{CaseError, Name};
+use crate::{Case, CaseError, Name};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Form {
@@ -206,6 +206,10 @@ impl<'a, 'b> Body<'a, 'b> {
 impl Flow for Body<'_, '_> {
     fn program(&mut self) -> &mut Program {
         &mut self.unit.program
+    }
+
+    fn case(&self) -> &Case {
+        self.unit.case
     }
 
     fn arch(&self) -> Arch {

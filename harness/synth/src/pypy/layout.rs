@@ -9,7 +9,7 @@ use std::ops::Range;
 use framecheck_recording::{Arch, Instruction};
 
 use super::unit::{Kind, Piece, Unit};
-use crate::elf::{CODE_ADDRESS, HEAP_ADDRESS, TEXT_ADDRESS, instructions};
+use crate::elf::{Bases, CODE_ADDRESS, HEAP_ADDRESS, instructions};
 use crate::emit::{Assembled, Label, assemble};
 use crate::{Note, Placement};
 
@@ -20,6 +20,7 @@ fn alignment(arch: Arch) -> u64 {
 
 pub(super) struct Layout {
     pub code: Assembled,
+    bases: Bases,
     /// Where the library's code ends.
     pub text_end: u64,
     /// The generated pieces, by the start of their homes.
@@ -52,7 +53,7 @@ impl Layout {
     }
 
     pub fn bytes(&self, home: &Range<u64>) -> &[u8] {
-        &self.code.bytes[(home.start - TEXT_ADDRESS) as usize..(home.end - TEXT_ADDRESS) as usize]
+        &self.code.bytes[(home.start - self.bases.text) as usize..(home.end - self.bases.text) as usize]
     }
 
     /// The notes that start in `home`.
@@ -71,7 +72,7 @@ impl Layout {
         let mut code = vec![0; self.size as usize];
         for Placement { home, address, .. } in placements.iter().filter(|it| it.from.is_none()) {
             let bytes = self.bytes(home);
-            code[(address - CODE_ADDRESS) as usize..][..bytes.len()].copy_from_slice(bytes);
+            code[(address - self.bases.code) as usize..][..bytes.len()].copy_from_slice(bytes);
         }
         code
     }
@@ -93,9 +94,11 @@ impl Unit<'_> {
         let (library, generated): (Vec<_>, Vec<_>) =
             self.pieces.iter().partition(|it| matches!(it.kind, Kind::C));
         self.program.arrange(library.iter().chain(&generated).flat_map(|piece| piece.parts.concat()));
-        let code = assemble(self.m.arch, &self.program, TEXT_ADDRESS).map_err(|error| error.to_string())?;
-        let text_end = library.last().map_or(TEXT_ADDRESS, |piece| code.address(piece.frames.end));
-        let mut layout = Layout { code, text_end, placed: BTreeMap::new(), size: 0 };
+        let code =
+            assemble(self.m.arch, &self.program, self.case.bases.text).map_err(|error| error.to_string())?;
+        let text_end = library.last().map_or(self.case.bases.text, |piece| code.address(piece.frames.end));
+        let mut layout =
+            Layout { code, bases: self.case.bases.clone(), text_end, placed: BTreeMap::new(), size: 0 };
         self.place_blocks(&mut layout);
         for piece in generated {
             if let Kind::Patch(over) = piece.kind {
@@ -131,7 +134,7 @@ impl Unit<'_> {
         }
         let starts = Vec::from_iter(rooms.iter().map(|size| {
             layout.size += size;
-            CODE_ADDRESS + layout.size - size
+            self.case.bases.code + layout.size - size
         }));
         for (home, room, offset) in offsets {
             layout.placed.insert(home.start, Placement { home, address: starts[room] + offset, from: None });

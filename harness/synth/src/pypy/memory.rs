@@ -2,8 +2,6 @@
 
 use framecheck_recording::Arch;
 
-use crate::elf::FIRST_SP;
-
 /// `vmprof_stack.h`: the kinds of entry on the shadow stack that vmprof acts on.
 pub(super) const CODE_TAG: u32 = 1;
 pub(super) const JITTED_TAG: u32 = 3;
@@ -48,8 +46,6 @@ pub(super) enum Global {
 
 /// Far more than any image's stack.
 pub(super) const STACK_LENGTH: u32 = 1 << 30;
-/// Just inside the frame of the first function that the outermost one calls.
-pub(super) const STACK_END: u32 = FIRST_SP as u32 - 16;
 
 /// A segment that grows.
 pub(super) struct Arena {
@@ -94,10 +90,10 @@ impl Arena {
 
 /// Writes the circular list of threads, and returns the block of the one that runs. The others
 /// have a stack on either side of its own, and something on their shadow stacks.
-pub(super) fn add_threads(data: &mut Arena, heap: &mut Arena, depth: usize) -> u32 {
+pub(super) fn add_threads(data: &mut Arena, heap: &mut Arena, depth: usize, stack_end: u32) -> u32 {
     let (word, head) = (data.word as u32, data.add(&[HEAD_MARK, 0, 0, 0]));
     let (foreign, entries) = (heap.add(&[0, FOREIGN_ID, CODE_TAG]), heap.reserve(3 * depth * heap.word));
-    let threads = [(STACK_END + (8 << 20), foreign), (STACK_END, 0), (head - (8 << 20), foreign)];
+    let threads = [(stack_end + (8 << 20), foreign), (stack_end, 0), (head - (8 << 20), foreign)];
     let blocks = threads.map(|_| heap.reserve((Local::FreeEntry as usize + 1) * heap.word));
     let ring = [head, blocks[0], blocks[1], blocks[2], head];
     for (&[previous, block, next], (stack_end, shadow_stack)) in ring.array_windows().zip(threads) {

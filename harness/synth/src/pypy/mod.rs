@@ -30,7 +30,7 @@ use framecheck_recording::Arch;
 use self::layout::Layout;
 use self::unit::{Kind, Unit};
 use crate::case::{Action, Survey};
-use crate::elf::{LARGEST_STACK, Linker, Symbol, TEXT_ADDRESS};
+use crate::elf::{LARGEST_STACK, Linker, Symbol};
 use crate::{Built, Case, CaseError, Dialect, Witness, eh_frame};
 
 pub(crate) const DIALECT: Dialect = Dialect {
@@ -48,7 +48,7 @@ fn obstacle(case: &Case) -> Option<CaseError> {
         Action::Fill(_) => Some("PyPy has no stub that fills an array"),
         Action::Alloca(_) => Some("PyPy's frames have a fixed size"),
         Action::TailCall { .. } => Some("PyPy makes no tail calls"),
-        _ => None,
+        _ => action.needs_bare_process(),
     })
 }
 
@@ -63,10 +63,11 @@ fn build(case: &Case, arch: Arch) -> Result<Built, CaseError> {
     let (_, draft) = generate(case, arch, None)?;
     let (mut unit, layout) = generate(case, arch, Some(&draft))?;
 
-    let text = &layout.code.bytes[..(layout.text_end - TEXT_ADDRESS) as usize];
-    let mut linker = Linker::new(arch, text);
+    let text = &layout.code.bytes[..(layout.text_end - case.bases.text) as usize];
+    let mut linker = Linker::of(case, arch, text);
     let library = || unit.pieces.iter().filter(|piece| matches!(piece.kind, Kind::C));
-    let frames = eh_frame::write(arch, &layout.code, library().map(|it| &it.frames), linker.next_address());
+    let frames =
+        eh_frame::write(arch, &layout.code, library().map(|it| &it.frames), &[], linker.next_address());
     linker.add_section(".eh_frame", &frames.map_err(|error| failed(&error))?);
     linker.symbols =
         library().map(|it| Symbol { name: it.name.clone(), range: layout.home(it), thumb: false }).collect();
@@ -79,7 +80,7 @@ fn build(case: &Case, arch: Arch) -> Result<Built, CaseError> {
 
     // One statement may copy all the code, or pass every node of the skiplist.
     let instructions = instructions.saturating_mul(4 + layout.code.bytes.len() as u64 / 32);
-    let notes = layout.notes(&(TEXT_ADDRESS..layout.text_end));
+    let notes = layout.notes(&(case.bases.text..layout.text_end));
     let mut image =
         linker.link(notes, Survey { instructions, stack, depth }).map_err(|error| failed(&error))?;
     image.instructions.extend(layout.first_instructions(&placements));

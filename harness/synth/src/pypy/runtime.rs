@@ -45,12 +45,12 @@ pub(super) enum Routine {
 impl Unit<'_> {
     pub fn start_up(&mut self) {
         let start = self.program.new_label();
-        let back = self.begin("_start".into(), Kind::C, start);
-        native::start_thread(&mut self.program, self.m.arch, &mut self.pieces[0].frames);
+        let back = self.begin(self.case.start_name(), Kind::C, start);
+        native::begin_start(&mut self.program, self.case, self.m.arch, &mut self.pieces[0].frames);
         for routine in (0..EXPORTS.len()).map(Routine::Export).chain([Routine::MainStartup]) {
             self.call_routine(routine);
         }
-        self.emit(Op::Exit);
+        native::end_start(&mut self.program, self.case, self.m.arch, &mut self.pieces[0].frames);
         self.end(back);
     }
 

@@ -11,12 +11,12 @@ use super::codemap::Block;
 use super::compiler::Write;
 use super::layout::Layout;
 use super::masm::Machine;
-use super::memory::{Arena, Field, STACK_END, STACK_LENGTH, add_threads};
+use super::memory::{Arena, Field, STACK_LENGTH, add_threads};
 use super::runtime::Routine;
 use super::stubs::Callback;
 use crate::case::{Action, Mode, Site, Statement, Tier, loop_depth};
 use crate::eh_frame::Description;
-use crate::elf::{CODE_ADDRESS, DATA_ADDRESS, HEAP_ADDRESS};
+use crate::elf::{DATA_ADDRESS, HEAP_ADDRESS};
 use crate::emit::{Label, Masm, Op, Origin, Program};
 use crate::{Case, CaseError, Name};
 
@@ -126,7 +126,9 @@ impl<'a> Unit<'a> {
         if depth as u64 * (jitframe_size as u64 + 64) > (DATA_ADDRESS - HEAP_ADDRESS) / 2 {
             return Err(case.unencodable(arch, &"its jitframes need too much memory"));
         }
-        let (mut data, mut heap) = (Arena::new(arch, DATA_ADDRESS), Arena::new(arch, HEAP_ADDRESS));
+        let (mut data, mut heap) = (Arena::new(arch, case.bases.data), Arena::new(arch, case.bases.heap));
+        // Just inside the frame of the first function that the outermost one calls.
+        let stack_end = case.bases.first_sp as u32 - 16;
         data.reserve(case.conditions * word);
         // A callback's frame has roots too.
         let roots = heap.reserve(4 * depth * word);
@@ -141,8 +143,8 @@ impl<'a> Unit<'a> {
             m: Machine::of(arch),
             program,
             pieces: Vec::new(),
-            globals: data.add(&[roots, STACK_END, STACK_LENGTH, 0]),
-            thread: add_threads(&mut data, &mut heap, depth),
+            globals: data.add(&[roots, stack_end, STACK_LENGTH, 0]),
+            thread: add_threads(&mut data, &mut heap, depth, stack_end),
             execution_context: heap.add(&[0]),
             codemap_head: data.add(&[0; 2 + Block::HEIGHT]),
             done: data.add(&[0]),
@@ -204,7 +206,7 @@ impl<'a> Unit<'a> {
 
     /// Where `label` runs. Until that is known, any address that takes as long to load will do.
     pub fn address(&self, label: Label) -> u32 {
-        self.draft.map_or(CODE_ADDRESS, |draft| draft.address(label)) as u32
+        self.draft.map_or(self.case.bases.code, |draft| draft.address(label)) as u32
     }
 
     /// The index of the piece that is being added to.

@@ -212,6 +212,8 @@ impl Debugger for GdbStub {
         {
             bytes.copy_from_slice(&value.to_le_bytes()[..word]);
         }
+        let status = file.len() - 4;
+        file[status..].copy_from_slice(&registers.status.to_le_bytes()[..4]);
         self.remote.get_mut().order(&format!("G{}", hex::encode(file))).doing("set the registers")
     }
 

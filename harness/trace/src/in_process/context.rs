@@ -1,6 +1,6 @@
 //! The host's signal context, by DWARF register numbers.
 
-use framecheck_recording::{Arch, Registers};
+use framecheck_recording::Registers;
 use libc::{mcontext_t, ucontext_t};
 
 cfg_select! {
@@ -41,13 +41,9 @@ pub(super) fn read(context: &mut ucontext_t) -> Registers {
     registers
 }
 
-/// Sets the pc and the general registers. On arm the Thumb bit is set too, since
-/// the pc means nothing without it.
 pub(super) fn write(context: &mut ucontext_t, registers: &Registers) {
-    let thumb_bit = Arch::HOST.thumb_bit();
-    let status = read(context).status & !thumb_bit | registers.status & thumb_bit;
-    for (field, value) in
-        fields(&mut context.uc_mcontext).zip([registers.pc, status].into_iter().chain(registers.general))
+    for (field, value) in fields(&mut context.uc_mcontext)
+        .zip([registers.pc, registers.status].into_iter().chain(registers.general))
     {
         *field = i128::from(value) as Word;
     }

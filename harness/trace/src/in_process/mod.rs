@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// An image's memory, as of the latest report.
 struct Mirror<'a> {
     text: &'a Segment,
-    /// The stack, the data, the heap and the code that may change.
+    /// The stack, the data, the heap and the code that may change, which is their order from the top.
     writable: [Segment; 4],
 }
 
@@ -53,7 +53,15 @@ impl<'a> Mirror<'a> {
 
 impl Memory for Mirror<'_> {
     fn read(&self, address: u64, buffer: &mut [u8]) -> Option<()> {
-        self.writable.iter().chain([self.text]).find_map(|segment| segment.read(address, buffer))
+        let [stack, data, heap, code] = &self.writable;
+        let segment = match address {
+            _ if address >= stack.address => stack,
+            _ if address >= data.address => data,
+            _ if address >= heap.address => heap,
+            _ if address >= code.address => code,
+            _ => self.text,
+        };
+        segment.read(address, buffer)
     }
 }
 

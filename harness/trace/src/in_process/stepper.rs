@@ -20,6 +20,7 @@ use super::wire::{self, Message};
 use super::{Mirror, Worker, context};
 use crate::Error;
 use crate::image::Sink;
+use crate::kernel::Kernel;
 use crate::poison::{self, Reaper};
 
 /// Writes this far below the stack pointer are reported at once. HotSpot's stack bang goes furthest.
@@ -30,6 +31,7 @@ pub(crate) fn run(image: &Image, sink: &mut Sink<'_>) -> Result<(), Error> {
         image,
         mirror: Mirror::new(image),
         reaper: Reaper::new(image),
+        kernel: Kernel::new(image),
         started: false,
         open: None,
         rewrite: None,
@@ -47,6 +49,7 @@ struct Stepping<'a> {
     /// What the parent believes.
     mirror: Mirror<'a>,
     reaper: Reaper<'a>,
+    kernel: Kernel<'a>,
     started: bool,
     /// The instruction that has no trap.
     open: Option<Instruction>,
@@ -65,7 +68,8 @@ impl Stepping<'_> {
         if !std::mem::replace(&mut self.started, true) {
             self.mirror.writable.iter().chain([&image.text]).try_for_each(|segment| child.load(segment))?;
             image.instructions.iter().try_for_each(|instruction| child.trap(instruction))?;
-            context::write(context, &image.start);
+            let start = self.kernel.start(context::read(context).status);
+            context::write(context, &start);
             return Ok(None);
         }
         let mut registers = context::read(context);
@@ -90,7 +94,13 @@ impl Stepping<'_> {
         if registers.pc == image.last {
             return Ok(Some(Message::Stop(registers)));
         }
-        wire::send(&mut child.out, &Message::Stop(registers)).map(|()| None)
+        if !self.kernel.has_resumed() {
+            wire::send(&mut child.out, &Message::Stop(registers))?;
+        }
+        let store =
+            &mut |address, value: u64| child.write(address, &value.to_le_bytes()[..Arch::HOST.word()]);
+        self.kernel.divert(&registers, store)?.iter().for_each(|next| context::write(context, next));
+        Ok(None)
     }
 
     /// Takes away the traps in `range`.

@@ -209,8 +209,10 @@ pub(super) fn registers(task: Pid) -> io::Result<Registers> {
 pub(super) fn set_registers(task: Pid, registers: &Registers) -> io::Result<()> {
     let mut words = [0; _];
     transfer(task, &mut words, false)?;
-    let (pc, _, general, _) = layout();
-    for (index, value) in general.zip(registers.general).chain([(pc, registers.pc)]) {
+    let (pc, status, general, _) = layout();
+    for (index, value) in
+        general.zip(registers.general).chain([(pc, registers.pc), (status, registers.status)])
+    {
         words[index] = value as usize;
     }
     transfer(task, &mut words, true).map(drop)

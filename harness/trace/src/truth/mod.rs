@@ -10,15 +10,17 @@ mod damage;
 mod dart;
 mod event;
 mod jvm;
+mod nested;
 mod published;
 mod pypy;
 pub(crate) mod signal;
 mod stack;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use framecheck_recording::{Arch, CallPath, Frame, Process, Registers, Stop};
 
 use self::copying::Copying;
@@ -27,6 +29,7 @@ use self::dart::Dart;
 pub use self::event::Event;
 use self::jvm::Jvm;
 pub use self::jvm::{JavaFrame, JavaFrames};
+pub(crate) use self::nested::Nested;
 use self::published::Published;
 use self::pypy::PyPy;
 use self::signal::Saved;
@@ -66,6 +69,8 @@ pub struct Seen<'a> {
     pub stop: Stop<'a>,
     /// The running code's own stack pointer, if it keeps one apart from the machine's.
     pub own_sp: Option<u64>,
+    /// The frame that has it: 0 for the newest, unless a signal has interrupted that code.
+    pub own_sp_frame: usize,
     /// The callers of the stop's own frame.
     pub stack: &'a Stack,
     /// A handover that has just ended.
@@ -233,6 +238,7 @@ impl Truth {
         Ok(Seen {
             stop,
             own_sp: self.dart.own_sp(&stop),
+            own_sp_frame: 0,
             stack: &self.stack,
             handover: self.handover.take(),
             event: self.event.take(),

@@ -125,7 +125,7 @@ impl Stack {
     }
 
     /// For each caller, whether a signal has interrupted it.
-    pub(super) fn interruptions(&self) -> impl Iterator<Item = bool> {
+    pub fn interruptions(&self) -> impl Iterator<Item = bool> {
         self.nodes().map(|node| node.interrupted)
     }
 

@@ -7,8 +7,9 @@
 
 mod activations;
 
-use std::collections::HashMap;
+use std::rc::Rc;
 
+use foldhash::HashMap;
 use framecheck_recording::CallPath;
 use framecheck_synth::{Case, Expected, Interpreter, Note, Placement, Position, Role, Witness};
 use framecheck_trace::{Base, Seen};
@@ -22,7 +23,7 @@ use crate::unwinder::{Logical, Scope};
 pub(crate) struct Observed {
     /// The index of its instruction in the witness.
     pub index: usize,
-    /// The line of the `work` that starts here.
+    /// The line of the `work` that starts here, unless it is in a signal handler.
     pub work: Option<u32>,
     /// What an unwinder should report.
     pub logical: Logical,
@@ -38,16 +39,25 @@ struct Running<'a> {
     depth: usize,
     /// As the witness knows it.
     pc: u64,
+    /// That is a return address.
+    is_in_call: bool,
     note: &'a Note,
+}
+
+/// The program, or one of its libraries.
+struct File<'a> {
+    case: &'a Case,
+    interpreter: Interpreter<'a>,
+    /// The value that its previous instruction made, and its register.
+    just_put: Option<(u32, usize)>,
+    has_call_path: bool,
 }
 
 pub(crate) struct Oracle<'a> {
     witness: &'a Witness,
-    interpreter: Interpreter<'a>,
+    files: Vec<File<'a>>,
     /// What each activation has put down, by its depth and the value's number.
     held: HashMap<(usize, u32), u64>,
-    /// The value that the previous instruction made, and its register.
-    just_put: Option<(u32, usize)>,
     /// Where each interpreter frame is, by its depth.
     interpreted: HashMap<usize, Position>,
     /// The same for those that a deoptimisation is making.
@@ -55,15 +65,33 @@ pub(crate) struct Oracle<'a> {
     /// The code that has been put in place, the latest last.
     pub placed: Vec<Placement>,
     activations: Option<Activations>,
+    /// Among several runtimes, the functions that a call path is about.
+    on_path: Option<Rc<std::collections::HashSet<u64>>>,
 }
 
 impl<'a> Oracle<'a> {
     pub fn new(case: &'a Case, witness: &'a Witness) -> Self {
-        let (held, just_put, interpreted, unpacking) = Default::default();
+        let (held, interpreted, unpacking) = Default::default();
         let placed = witness.placements.iter().filter(|it| it.from.is_none()).cloned().collect();
-        let (interpreter, activations) =
-            (Interpreter::new(case), witness.has_call_path.then(Activations::default));
-        Self { witness, interpreter, held, just_put, interpreted, unpacking, placed, activations }
+        let file = |case, has_call_path| File {
+            case,
+            interpreter: Interpreter::new(case),
+            just_put: None,
+            has_call_path,
+        };
+        let mut files = Vec::from_iter(witness.parts.iter().map(|part| file(&part.case, part.has_call_path)));
+        files.extend(witness.parts.is_empty().then(|| file(case, witness.has_call_path)));
+        let on_path = witness.parts.iter().find(|part| part.has_call_path).map(|part| {
+            let notes = witness.notes.iter().filter(|note| part.addresses.contains(&note.address));
+            Rc::new(notes.flat_map(|note| witness.positions(note)).map(|position| position.id).collect())
+        });
+        let activations = witness.has_call_path.then(Activations::default);
+        Self { witness, files, held, interpreted, unpacking, placed, activations, on_path }
+    }
+
+    /// The index of the file that has `frame`'s code.
+    fn file_of(&self, frame: &Running<'_>) -> usize {
+        self.witness.parts.partition_point(|part| part.addresses.end <= frame.note.address)
     }
 
     /// The address by which the witness knows the code that is now at `address`.
@@ -79,10 +107,12 @@ impl<'a> Oracle<'a> {
         }
         let frames = self.frames(seen)?;
         let top = &frames[0];
-        if let Some(activations) = &mut self.activations {
+        let file = self.file_of(top);
+        let file = &mut self.files[file];
+        if let Some(activations) = self.activations.as_mut().filter(|_| file.has_call_path) {
             activations.observe(self.witness, top.note, top.pc != pc);
         }
-        if let Some((value, register)) = std::mem::replace(&mut self.just_put, top.note.puts) {
+        if let Some((value, register)) = std::mem::replace(&mut file.just_put, top.note.puts) {
             self.held.insert((top.depth, value), seen.stop.registers.general[register]);
         }
         let starts_work = match top.note.role {
@@ -102,18 +132,23 @@ impl<'a> Oracle<'a> {
         let work = starts_work.then(|| self.check_work(&frames)).transpose()?;
         let mut logical = Logical::default();
         frames.iter().try_for_each(|frame| self.expect(&mut logical, frame))?;
-        let path = self.activations.as_ref().map(Activations::path);
+        let path =
+            self.activations.as_ref().map(|it| CallPath { visible: self.on_path.clone(), ..it.path() });
+        // What lies beneath a handler differs between architectures.
+        let work = work.filter(|_| frames[1..].iter().all(|frame| frame.is_in_call));
         Ok(Observed { index: self.witness.index_of(top.pc).unwrap_or_default(), work, logical, path })
     }
 
     /// Returns the line of the `work`.
     fn check_work(&mut self, frames: &[Running<'a>]) -> Result<u32, Error> {
-        let executed: Vec<_> = match &self.activations {
+        let file = self.file_of(&frames[0]);
+        let own = frames.iter().filter(|frame| self.file_of(frame) == file);
+        let executed: Vec<_> = match self.activations.as_ref().filter(|_| self.files[file].has_call_path) {
             Some(activations) => activations.positions().map(|it| it.frame).collect(),
-            None => frames.iter().flat_map(|frame| self.positions(frame)).map(|it| it.frame).collect(),
+            None => own.flat_map(|frame| self.positions(frame)).map(|it| it.frame).collect(),
         };
         let line = executed.first().map_or(0, |frame| frame.line);
-        if self.interpreter.next_work().is_some_and(|meant| meant.iter().rev().eq(&executed)) {
+        if self.files[file].interpreter.next_work().is_some_and(|meant| meant.iter().rev().eq(&executed)) {
             return Ok(line);
         }
         Err(Error::Harness(format!(
@@ -127,15 +162,19 @@ impl<'a> Oracle<'a> {
         if seen.stack.base != Base::Outermost {
             return Err(Error::Harness(format!("the truth has lost the stack at {pc:#x}")));
         }
-        let callers = seen.stack.callers().map(|frame| self.home(frame.pc.wrapping_sub(1)).wrapping_add(1));
-        let pcs: Vec<u64> = std::iter::once(self.home(pc)).chain(callers).collect();
-        let frames =
-            pcs.iter().enumerate().map(|(index, &pc)| match self.witness.instruction(pc, index > 0) {
-                Some(note) => Ok(Running { index, depth: pcs.len() - index, pc, note }),
+        let callers = seen.stack.callers().zip(seen.stack.interruptions()).map(|(frame, is_interrupted)| {
+            let back = u64::from(!is_interrupted);
+            (self.home(frame.pc.wrapping_sub(back)).wrapping_add(back), !is_interrupted)
+        });
+        let pcs: Vec<_> = std::iter::once((self.home(pc), false)).chain(callers).collect();
+        let frames = pcs.iter().enumerate().map(|(index, &(pc, is_in_call))| {
+            match self.witness.instruction(pc, is_in_call) {
+                Some(note) => Ok(Running { index, depth: pcs.len() - index, pc, is_in_call, note }),
                 None => Err(Error::Harness(format!(
                     "execution reached {pc:#x}, where no instruction was emitted"
                 ))),
-            });
+            }
+        });
         frames.collect()
     }
 
@@ -158,13 +197,13 @@ impl<'a> Oracle<'a> {
     /// The logical frames in `frame`, the most deeply inlined first.
     fn positions(&self, frame: &Running<'a>) -> impl Iterator<Item = Position> {
         let is_interpreted =
-            self.witness.safepoint(frame.pc, frame.index > 0).is_some_and(|it| it.is_interpreted);
+            self.witness.safepoint(frame.pc, frame.is_in_call).is_some_and(|it| it.is_interpreted);
         let interpreted = self.interpreted.get(&frame.depth).filter(|_| is_interpreted);
         self.witness.positions(frame.note).chain(interpreted.copied())
     }
 
     fn expect(&self, logical: &mut Logical, frame: &Running<'a>) -> Result<(), Error> {
-        let Some(safepoint) = self.witness.safepoint(frame.pc, frame.index > 0) else { return Ok(()) };
+        let Some(safepoint) = self.witness.safepoint(frame.pc, frame.is_in_call) else { return Ok(()) };
         let scope =
             |it: Position| (frame.index, Scope { function: it.id, position: Some(it.frame.line.into()) });
         logical.scopes.extend(self.positions(frame).map(scope));
@@ -183,7 +222,8 @@ impl<'a> Oracle<'a> {
 
     /// Checks that the run left out no `work`.
     pub fn finish(mut self) -> Result<(), Error> {
-        match self.interpreter.next_work().and_then(<[_]>::last) {
+        let mut called = self.files.iter_mut().filter(|file| !file.case.is_handler());
+        match called.find_map(|file| file.interpreter.next_work()?.last().copied()) {
             Some(next) => {
                 Err(Error::Harness(format!("the code ended before the `work` on line {}", next.line)))
             }
