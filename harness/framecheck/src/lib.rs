@@ -3,6 +3,7 @@
 //! [`run_case`] compiles a case, steps it and grades unwinders on each stop.
 //! [`run_program`] does the same for a real program. The `framecheck` command
 //! is a thin layer over the two, and over [`stacks_of`], which walks a live process.
+//! A [`Fuzzer`] makes random cases.
 //! A [`Recorder`] saves runs, and a [`Recording`] grades them again.
 //! [`Trials`] grades your own [`Unwinder`](unwinder::Unwinder) in `cargo test`.
 
@@ -12,6 +13,7 @@ mod adapters;
 mod error;
 mod expectations;
 mod files;
+mod fuzz;
 mod judge;
 mod live;
 mod names;
@@ -28,6 +30,7 @@ pub mod unwinder;
 pub use error::Error;
 pub use expectations::Expectations;
 pub use files::Output;
+pub use fuzz::{Fuzzer, Unwinders};
 pub use judge::{Aspect, Failure, FrameCounts, LogicalCounts, Outcome, Verdict};
 pub use live::{record_program, run_program};
 pub use names::printable;

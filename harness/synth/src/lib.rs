@@ -21,6 +21,7 @@ mod linked;
 mod llvm;
 mod native;
 mod pypy;
+pub mod random;
 mod witness;
 
 pub use case::{Case, CaseError, Interpreter, LogicalFrame, Name};

@@ -24,15 +24,20 @@ struct File {
     dialect: &'static Dialect,
 }
 
-/// A library has the newest version of its runtime, and C is LLVM's.
-fn files(host: &'static Dialect, case: &Case) -> Result<Vec<File>, CaseError> {
+/// The newest dialect of the runtime that comes so many `after` that of `host`.
+pub(crate) fn guest(host: &Dialect, after: u32) -> &'static Dialect {
     let newest = Vec::from_iter(DIALECTS.chunk_by(|a, b| a.runtime == b.runtime).filter_map(<[_]>::last));
     let own = newest.iter().position(|it| it.runtime == host.runtime).unwrap_or_default();
+    newest[(own + after as usize) % newest.len()]
+}
+
+/// C is compiled by LLVM.
+fn files(host: &'static Dialect, case: &Case) -> Result<Vec<File>, CaseError> {
     let file = |library: Option<usize>| {
         let dialect = match library.map(|index| case.libraries[index].runtime) {
             None => host,
             Some(None) => &DIALECTS[0],
-            Some(Some(after)) => newest[(own + after as usize) % newest.len()],
+            Some(Some(after)) => guest(host, after),
         };
         Ok(File { library, case: case.part(library)?, dialect })
     };

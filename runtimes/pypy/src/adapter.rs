@@ -90,8 +90,9 @@ impl PyPy {
     /// The thread of a whole walk. In a greenlet that ends in PyPy's own code, anywhere on the
     /// thread's stack, so [`PyPy::thread`] would find none.
     pub fn thread_of(&self, memory: &dyn Memory, frames: &[MachineFrame]) -> Option<Thread> {
-        let (newest, oldest) = (frames.first()?, frames.last()?);
-        self.thread(memory, &(newest.sp..oldest.sp)).or_else(|| {
+        // The newest frames may be on another stack, such as a signal handler's.
+        let (lowest, oldest) = (frames.iter().map(|frame| frame.sp).min()?, frames.last()?);
+        self.thread(memory, &(lowest..oldest.sp)).or_else(|| {
             self.threads.filter(|_| self.text.contains(&oldest.pc.address))?.above(memory, oldest.sp)
         })
     }

@@ -15,6 +15,9 @@ use crate::inlining::Function;
 use crate::threads::Entry;
 use crate::{Bridges, PyPy, Thread};
 
+/// A frame that is smaller than this lies on one stack.
+const SMALLEST_STACK: u64 = 4096;
+
 /// What is needed of each frame of a walk.
 #[derive(Clone, Copy, Debug)]
 pub struct MachineFrame {
@@ -146,8 +149,14 @@ impl Merge<'_> {
         let mut next_jitted = first_jitted(entries.clone())?;
         for (index, frame) in frames.iter().enumerate() {
             let end = frames.get(index + 1).map_or(frame.sp, |caller| caller.sp);
+            // A frame that switches stacks spans whatever lies between them.
+            let is_older =
+                |entry| frames[index + 1..].iter().any(|older| (frame.sp..=entry).contains(&older.sp));
+            let is_own = |entry| {
+                (frame.sp..end).contains(&entry) && (end.0 - frame.sp.0 < SMALLEST_STACK || !is_older(entry))
+            };
             // A frame that lacks its entry is in its prologue or epilogue, with no Python frame above it.
-            let has_entry = next_jitted.is_some_and(|entry| (frame.sp..end).contains(&entry));
+            let has_entry = next_jitted.is_some_and(is_own);
             if has_entry {
                 if self.interpreted(&mut entries)?.is_break() {
                     return Ok(ControlFlow::Break(()));

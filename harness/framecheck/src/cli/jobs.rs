@@ -23,18 +23,33 @@ impl Jobs {
         count: usize,
         run: impl Fn(usize, &dyn Fn()) -> Result<T, Error> + Sync,
     ) -> Result<Vec<T>, Error> {
+        self.each_while(count, |_| true, run)
+    }
+
+    /// The same, in order, until an index is no longer wanted. Some later ones may have run by then.
+    pub fn each_while<T: Send>(
+        &self,
+        count: usize,
+        is_wanted: impl Fn(usize) -> bool + Sync,
+        run: impl Fn(usize, &dyn Fn()) -> Result<T, Error> + Sync,
+    ) -> Result<Vec<T>, Error> {
         let threads = self.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-        let pool =
-            rayon::ThreadPoolBuilder::new().num_threads(threads.min(count)).stack_size(8 << 20).build();
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads.min(count).max(1))
+            .stack_size(8 << 20)
+            .build();
         let pool = pool.map_err(|error| Error::Harness(format!("cannot start {threads} jobs: {error}")))?;
         let (bar, done) = (progress(), AtomicUsize::new(0));
         let run_one = |index| {
             let result = run(index, &|| bar.inc(1));
             bar.set_message(format!("({} of {count} runs done)", done.fetch_add(1, Ordering::Relaxed) + 1));
-            result
+            result.map(|it| (index, it))
         };
-        let results = pool.install(|| (0..count).into_par_iter().with_max_len(1).map(run_one).collect());
+        let indices = (0..count).take_while(|index| is_wanted(*index));
+        let results: Result<Vec<_>, _> = pool.install(|| indices.par_bridge().map(run_one).collect());
         bar.finish_and_clear();
-        results
+        let mut results = results?;
+        results.sort_by_key(|(index, _)| *index);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
     }
 }

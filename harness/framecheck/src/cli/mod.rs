@@ -1,6 +1,7 @@
 //! The command line.
 
 mod export;
+mod fuzz;
 mod inspect;
 mod jobs;
 mod list;
@@ -32,6 +33,8 @@ pub enum Command {
     Run(run::Run),
     /// Step a real program, and judge each stop
     Trace(trace::Trace),
+    /// Run random programs, and shrink one that fails to a case file
+    Fuzz(fuzz::Fuzz),
     /// Show each instruction of a case beside its rule and verdict
     Show(show::Show),
     /// Grade unwinders on recordings, with no emulator and no program
@@ -60,6 +63,7 @@ impl Command {
         match self {
             Self::Run(command) => command.execute(),
             Self::Trace(command) => command.execute(),
+            Self::Fuzz(command) => command.execute(),
             Self::Show(command) => command.execute(),
             Self::Replay(command) => command.execute(),
             Self::Export(command) => command.execute(),

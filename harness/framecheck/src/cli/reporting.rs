@@ -18,7 +18,7 @@ pub struct Reporting {
     expect: Option<PathBuf>,
     /// Rewrite that file to expect what is found, keeping its reasons
     #[arg(long, requires = "expect")]
-    update: bool,
+    pub update: bool,
     /// Show every failure in full
     #[arg(long)]
     pub all_failures: bool,

@@ -471,8 +471,8 @@ pub(super) fn survey(case: &mut Case, expects: &[Expect]) -> Result<(), CaseErro
         unmet.push(case.source.error(expect.span, message));
     }
     unmet.sort_by_key(|error| error.line);
-    let Interpreter { survey, profile, calls, .. } = interpreter;
-    (case.survey, case.profile, case.unmet) = (survey, profile, unmet);
+    let Interpreter { survey, profile, calls, steps, .. } = interpreter;
+    (case.survey, case.steps, case.profile, case.unmet) = (survey, steps, profile, unmet);
     case.libraries.iter_mut().zip(calls).for_each(|(library, (calls, _))| library.calls = calls);
     Ok(())
 }

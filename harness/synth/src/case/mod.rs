@@ -62,6 +62,8 @@ pub struct Case {
     /// How many functions and statements there are.
     sites: usize,
     pub(crate) survey: Survey,
+    /// How many the interpreter takes.
+    pub(crate) steps: u64,
     pub(crate) profile: Profile,
     unmet: Vec<CaseError>,
 }

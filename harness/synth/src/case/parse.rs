@@ -158,6 +158,7 @@ fn parse_document(source: &Source, document: &KdlNode) -> Result<(Case, Vec<Expe
         conditions,
         sites,
         survey: Survey::default(),
+        steps: 0,
         profile: Profile::default(),
         unmet: Vec::new(),
     };
