@@ -23,7 +23,7 @@ pub struct Fuzz {
     /// The same seed gives the same programs, on any host and for any architecture
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
-    /// How many to run on each architecture; they go to each dialect in turn
+    /// How many to run on each architecture; they go to each runtime in turn
     #[arg(long, value_name = "N", default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     programs: u32,
     /// Stop once this many have failed

@@ -12,7 +12,7 @@ use crate::{Error, Job, Outcome, run_case};
 /// Makes the unwinders for one run.
 pub type Unwinders<'a> = dyn Fn() -> Result<Vec<Box<dyn Unwinder>>, Error> + Sync + 'a;
 
-/// The random cases of one seed. They go to each dialect in turn.
+/// The random cases of one seed. They go to each runtime in turn, and there to each version.
 pub struct Fuzzer {
     seed: u64,
     generators: Vec<(&'static Dialect, Generator)>,
@@ -32,7 +32,10 @@ impl Fuzzer {
     }
 
     fn generator(&self, number: u64) -> &(&'static Dialect, Generator) {
-        &self.generators[((number - 1) % self.generators.len() as u64) as usize]
+        let runtimes = Vec::from_iter(self.generators.chunk_by(|a, b| a.0.runtime == b.0.runtime));
+        let (round, turn) = ((number - 1) / runtimes.len() as u64, (number - 1) % runtimes.len() as u64);
+        let versions = runtimes[turn as usize];
+        &versions[(round % versions.len() as u64) as usize]
     }
 
     /// The dialect of the case with this `number`, counted from 1.

@@ -170,7 +170,7 @@ impl<'a> Draft<'a> {
     /// The functions of the program or of a library. If there is a next library, the last calls that.
     fn file(&mut self, abilities: &Abilities, is_c: bool, most: u32, has_next: bool) -> Vec<Node> {
         let first = self.own.end;
-        self.own = first..first + self.between(1..=most) as usize + usize::from(has_next && !is_c);
+        self.own = first..first + self.between(most / 2..=most) as usize + usize::from(has_next && !is_c);
         let kept = abilities.0.iter().filter(|it| self.chance(60) && (first == 0 || **it != Ability::Exit));
         self.abilities = Abilities(kept.copied().collect());
         let tiers = ["optimising", "baseline", "native", "interpreted", "interpreted"];
