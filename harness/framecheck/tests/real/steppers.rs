@@ -37,13 +37,13 @@ fn add_dialect(trials: &mut Trials, dialect: &'static Dialect) {
     if runner().is_some() || host == Arch::Arm {
         trials.skip(name, "neither QEMU nor arm Linux can single-step by ptrace");
     } else {
-        trials.add(name, &[], || agree(dialect, Stepper::Ptrace));
+        trials.add(name, &[], move || agree(dialect, Stepper::Ptrace));
     }
     let name = format!("{host}::steppers::in-process-and-gdbstub-agree::{dialect}");
     if host == Arch::X86_64 {
         trials.skip(name, "this needs a build for an ARM target; ci/qemu makes one");
     } else {
-        trials.add(name, &[&format!("qemu-{host}")], || agree(dialect, Stepper::GdbStub));
+        trials.add(name, &[&format!("qemu-{host}")], move || agree(dialect, Stepper::GdbStub));
     }
 }
 
