@@ -84,8 +84,10 @@ impl Visit<'_> {
     fn slots(&self, cfa: u64, older: &Known) -> Vec<(u64, u64)> {
         let arch = self.stop.process.arch;
         let word = arch.word() as u64;
+        // A frame that has moved to a higher stack has left its words on its caller's.
+        let lowest = if self.sp > cfa + REACH * word { 0 } else { self.sp };
         let near = |(centre, end): (u64, u64)| {
-            let start = (centre - centre % word).saturating_sub(REACH * word).max(self.sp);
+            let start = (centre - centre % word).saturating_sub(REACH * word).max(lowest);
             (start..centre.saturating_add(REACH * word).min(end)).step_by(word as usize)
         };
         // An interpreter may build its frame record in space that its caller has reserved.
