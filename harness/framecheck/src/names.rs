@@ -9,6 +9,7 @@ use framecheck_core::Address;
 use framecheck_native::Symbols;
 use framecheck_recording::{Module, Stop};
 use framecheck_synth::{Placement, Witness};
+use framecheck_trace::Stack;
 use object::{Object, ObjectSegment};
 
 use crate::adapters::{self, Adapter, Piece};
@@ -171,4 +172,10 @@ impl Names {
             (None, None) => format!("{pc:#x}"),
         }
     }
+}
+
+/// Whether frame `index` of a stack with these `callers` is at a call's return address. The newest
+/// is not, nor is one that a signal has interrupted, nor the restorer above that.
+pub(crate) fn follows_call(callers: &Stack, index: usize) -> bool {
+    index > 0 && !callers.interruptions().skip(index - 1).take(2).any(|it| it)
 }

@@ -5,7 +5,7 @@ use super::java::{self, Pair};
 use super::outcome::{Aspect, Comparison};
 use super::panel::{Moment, carried};
 use super::path;
-use crate::names::{Names, printable};
+use crate::names::{Names, follows_call, printable};
 use crate::unwinder::{Answer, End, JavaFrame, Scope};
 use framecheck_recording::Frame;
 
@@ -104,7 +104,9 @@ impl Describer<'_> {
         let counted =
             |frames: &[Frame]| Vec::from_iter(frames.iter().map(|it| (it.pc, self.has_sp.then_some(it.sp))));
         window(&counted(&expected), &counted(&answer.frames), [known_end, &end], |index, &(pc, sp)| {
-            let place = self.names.place(pc, index > 0);
+            let is_true = expected.get(index).is_some_and(|frame| frame.pc == pc);
+            let follows_call = if is_true { follows_call(&moment.callers, index) } else { index > 0 };
+            let place = self.names.place(pc, follows_call);
             let Some(sp) = sp else { return place };
             match i32::try_from(sp.wrapping_sub(moment.top.sp).cast_signed()) {
                 Ok(offset) => format!("{place} sp{offset:+}"),

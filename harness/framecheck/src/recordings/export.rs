@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::replay::{Known, RecordedRun, Recording};
 use super::truth::{Decoder, Told};
 use crate::judge::scope_text;
-use crate::names::Names;
+use crate::names::{Names, follows_call};
 use crate::unwinder::Scope;
 use crate::{Error, Output};
 
@@ -176,7 +176,7 @@ fn expect(
             ExpectedFrame {
                 pc: format!("{pc:#x}"),
                 sp: format!("{sp:#x}"),
-                at: names.place(pc, index > 0),
+                at: names.place(pc, follows_call(stack, index)),
                 inlined,
             }
         }))
