@@ -4,14 +4,19 @@
 
 mod support;
 
+use std::collections::BTreeSet;
+
 use framecheck::unwinder::{Answer, Core, UNWINDERS, Unwinder};
 use framecheck::{CaseFile, CaseRun, Error, Job, Line, Verdict, built_in_cases, report, run_case};
 use framecheck_recording::{Arch, Stop};
 use framecheck_synth::{Case, DIALECTS, Dialect};
-use support::{Trials, root};
+use support::{Trials, is_reordered, root};
 
 /// The cases whose instructions are listed too: one for each shape of frame.
-const SHAPES: [&str; 12] = [
+const SHAPES: [&str; 15] = [
+    "boundaries/no-return",
+    "control/cold",
+    "switching/above",
     "calls/stack-arguments",
     "calls/tail-indirect",
     "control/several-exits",
@@ -112,7 +117,12 @@ fn run_exactly(name: &str, case: &Case, arch: Arch, dialect: &'static Dialect) -
         // Dart records nothing at the return address of a call to C, and this case has no other.
         let has_safepoint = (dialect.runtime, name) != ("dart", "native/round-trip");
         assert_eq!(outcome.inlined.exact > 0, has_safepoint, "whether a safepoint was judged");
-        assert_eq!(outcome.values.exact > 0, dialect.runtime == "llvm", "only stack maps carry values");
+        let has_values = outcome.values.exact > 0;
+        assert!(
+            has_values == (dialect.runtime == "llvm") || (has_values && case.has_libraries()),
+            "only stack maps carry values"
+        );
+        assert_eq!(outcome.events.contains_key("signal"), name.starts_with("signals/"));
     }
     assert!(run.idle_lines.is_empty(), "instructions of lines {:?} never ran", run.idle_lines);
     run
@@ -167,7 +177,9 @@ fn variants(case: &Case, arch: Arch, dialect: &Dialect) -> Vec<Case> {
 fn conform(file: &CaseFile, arch: Arch, dialect: &'static Dialect) {
     let case = file.parse().unwrap();
     let run = run_exactly(&file.name, &case, arch, dialect);
-    for variant in variants(&case, arch, dialect) {
+    // Those of one order of runtimes stand for all.
+    let is_repeat = is_reordered(&file.name) && !support::is_thorough();
+    for variant in variants(&case, arch, dialect).into_iter().filter(|_| !is_repeat) {
         assert_eq!(run_exactly(&file.name, &variant, arch, dialect).work_stacks, run.work_stacks);
     }
     // The blob that holds HotSpot's call stub has had several names, as has its native entry.
@@ -187,6 +199,28 @@ fn not_applicable(files: &[CaseFile]) {
     let jobs: Vec<_> = DIALECTS.iter().flat_map(in_dialect).collect();
     assert!(cases.iter().all(|(_, case)| DIALECTS.iter().any(|dialect| dialect.obstacle(case).is_none())));
     snapshot("/not-applicable", "all", report::not_applicable(&jobs).to_string());
+}
+
+/// These cases call their files in order, and their `expect` lines say so.
+fn every_order(files: &[CaseFile]) {
+    let mut orders = BTreeSet::new();
+    for file in files.iter().filter(|file| file.name.starts_with("mixed/order")) {
+        for dialect in DIALECTS.chunk_by(|a, b| a.runtime == b.runtime).map(|versions| &versions[0]) {
+            let image = dialect.build(&file.parse().unwrap(), Arch::HOST).unwrap().image;
+            let marks = [".llvm_stackmaps", "gHotSpotVMStructs", "_kDartVmSnapshot", "rpython_startup_code"];
+            let has = |file: &[u8], mark: &str| file.windows(mark.len()).any(|it| it == mark.as_bytes());
+            let runtimes = image
+                .process
+                .modules
+                .iter()
+                .map(|module| marks.iter().position(|mark| has(&module.file, mark)).unwrap());
+            orders.insert(Vec::from_iter(runtimes));
+        }
+    }
+    assert!(
+        orders.len() == 24 && orders.iter().all(|order| BTreeSet::from_iter(order).len() == 4),
+        "{orders:?}"
+    );
 }
 
 fn run_with(unwinder: &str, name: &str, arch: Arch, dialect: &'static Dialect) -> CaseRun {
@@ -317,6 +351,11 @@ fn add_cell(trials: &mut Trials, cases: &[CaseFile], arch: Arch, dialect: &'stat
                 name,
                 "PyPy's other cases run under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
             );
+        } else if is_emulated && !is_thorough && is_reordered(&file.name) {
+            trials.skip(
+                name,
+                "the other orders of runtimes run under an emulator only if FRAMECHECK_ALL_VERSIONS is set",
+            );
         } else {
             trials.add_for(arch, name, &[], move || conform(&file, arch, dialect));
         }
@@ -347,6 +386,7 @@ fn main() {
     for arch in Arch::ALL {
         DIALECTS.iter().for_each(|dialect| add_cell(&mut trials, &cases, arch, dialect));
     }
+    trials.add("every-order-of-runtimes", &[], || every_order(&built_in_cases()));
     trials.add("not-applicable", &[], move || not_applicable(&cases));
     trials.run()
 }

@@ -51,7 +51,7 @@ impl Dialect {
     /// Why `case` is not applicable: the first thing in it that the runtime
     /// cannot express.
     pub fn obstacle(&'static self, case: &Case) -> Option<CaseError> {
-        if case.libraries.is_empty() { (self.obstacle)(case) } else { linked::obstacle(self, case) }
+        if case.has_libraries() { linked::obstacle(self, case) } else { (self.obstacle)(case) }
     }
 
     /// Compiles `case`. The same input always gives the same bytes.
@@ -60,7 +60,7 @@ impl Dialect {
     /// Fails if the case is not applicable, or its code is too large to encode.
     pub fn build(&'static self, case: &Case, arch: Arch) -> Result<Built, CaseError> {
         self.obstacle(case).map_or(Ok(()), Err)?;
-        if case.libraries.is_empty() { (self.build)(case, arch) } else { linked::build(self, case, arch) }
+        if case.has_libraries() { linked::build(self, case, arch) } else { (self.build)(case, arch) }
     }
 }
 

@@ -70,6 +70,47 @@ fn mistakes_about_traces_are_named_at_their_lines() {
 }
 
 #[test]
+fn mistakes_about_libraries_and_signals_are_named_at_their_lines() {
+    let with_library = |main: &str, rest: &str| format!("fn main {main}\nlibrary l {{ fn f; fn g }}\n{rest}");
+    refuses(&with_library("{ call f }", ""), 1, "only a native function");
+    refuses(&with_library("tier=native { call g }", ""), 1, "not the first of a library");
+    refuses(&with_library("tier=native { call f args=1 }", ""), 1, "takes no properties");
+    refuses(&with_library("tier=native { tail-call f }", ""), 1, "in another file");
+    refuses(
+        &with_library("tier=native { call f }", "signal f"),
+        1,
+        "neither calls another file nor is called",
+    );
+    refuses(&with_library("", "signal g"), 3, "first function of a library");
+    refuses(&with_library("", "signal main"), 3, "first function of a library");
+    refuses(&with_library("", "signal f in=g"), 3, "comes after any library");
+    refuses(&with_library("", "library l { fn h }"), 3, "a name of its own");
+    refuses(&with_library("", "library \"../m\" { fn h }"), 3, "a name of its own");
+    refuses(&with_library("", "library m { work 1 }"), 3, "nothing else");
+    refuses(&with_library("", "library m"), 3, "one `fn` or more");
+    refuses(&with_library("", "library m { fn h { call main } }"), 3, "in another file");
+    refuses(&with_library("", "library m { fn h { exit } }"), 3, "cannot use `exit`");
+    refuses(&with_library("", "library m { fn h tier=baseline }"), 3, "cannot have this value");
+    refuses(&with_library("", "library m runtime=1 stack=above { fn h }"), 3, "only a library of C");
+    refuses("fn main\nlibrary a runtime=1 { fn f }\nlibrary b runtime=1 { fn g }", 3, "only one of each");
+    refuses("library l { fn main }", 1, "cannot be in a library");
+    refuses(
+        "fn main tier=native { call f }\nlibrary a { fn f { call g } }\nlibrary b { fn g { call f } }",
+        3,
+        "is running",
+    );
+    refuses(
+        "fn main tier=native { try { call f } }\nlibrary a runtime=1 { fn f { throw } }",
+        2,
+        "nothing catches",
+    );
+    let many = String::from_iter((0..9).map(|index| format!("\nlibrary l{index} {{ fn f{index} }}")));
+    refuses(&format!("fn main{many}"), 10, "at most 8 libraries");
+    refuses("fn main {\n  call f\n  unreachable\n}\nfn f", 3, "control reaches");
+    refuses("fn main {\n  exit\n  work 1\n}", 3, "can never run");
+}
+
+#[test]
 fn a_throw_lands_in_the_nearest_try_and_leaves_its_frames_behind() {
     let text = "fn main { try { inline a { call f } }; catch { work 1 } }\n\
         fn f { try { inline b { throw } }; catch { work 1; throw } }\n\

@@ -16,6 +16,8 @@ use crate::{Block, MachineFrame, Thread};
 const START_UP: &str = "rpython_startup_code";
 /// The codemap's head starts as zeros, so it is in `.bss`. That takes about 200 KiB.
 const LARGEST_BSS: u64 = 1 << 20;
+/// A caller that is further away than this may be on another stack.
+const LARGEST_FRAME: u64 = 1 << 20;
 /// The smallest size of a page.
 const PAGE: u64 = 4096;
 
@@ -90,11 +92,12 @@ impl PyPy {
     /// The thread of a whole walk. In a greenlet that ends in PyPy's own code, anywhere on the
     /// thread's stack, so [`PyPy::thread`] would find none.
     pub fn thread_of(&self, memory: &dyn Memory, frames: &[MachineFrame]) -> Option<Thread> {
-        // The newest frames may be on another stack, such as a signal handler's.
-        let (lowest, oldest) = (frames.iter().map(|frame| frame.sp).min()?, frames.last()?);
-        self.thread(memory, &(lowest..oldest.sp)).or_else(|| {
-            self.threads.filter(|_| self.text.contains(&oldest.pc.address))?.above(memory, oldest.sp)
-        })
+        // The frames may lie on several stacks, such as a signal handler's, with other threads' between.
+        let stacks = frames.chunk_by(|callee, caller| caller.sp.0.wrapping_sub(callee.sp.0) < LARGEST_FRAME);
+        let oldest = frames.last()?;
+        stacks.rev().find_map(|frames| self.thread(memory, &(frames.first()?.sp..frames.last()?.sp))).or_else(
+            || self.threads.filter(|_| self.text.contains(&oldest.pc.address))?.above(memory, oldest.sp),
+        )
     }
 
     /// The loop or bridge that holds the byte at `address`.

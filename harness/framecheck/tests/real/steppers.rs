@@ -9,7 +9,7 @@ use framecheck_synth::{DIALECTS, Dialect};
 use framecheck_trace::{Seen, Stepper, step_image};
 
 use crate::build::{Build, HOST_BUILD, cc};
-use crate::support::{Ran, Trials, run, runner};
+use crate::support::{Ran, Trials, is_reordered, run, runner};
 
 pub fn add(trials: &mut Trials) {
     // A runtime's older versions add no kind of instruction to its newest.
@@ -82,7 +82,7 @@ fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
 fn agree(dialect: &'static Dialect, other: Stepper) {
     for file in built_in_cases() {
         let case = file.parse().unwrap();
-        if dialect.obstacle(&case).is_some() {
+        if dialect.obstacle(&case).is_some() || is_reordered(&file.name) {
             continue;
         }
         let image = dialect.build(&case, Arch::HOST).unwrap().image;

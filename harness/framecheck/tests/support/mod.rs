@@ -24,10 +24,17 @@ pub fn built_in(name: &str) -> Case {
     find_cases(&[name.into()]).unwrap()[0].parse().unwrap()
 }
 
-/// The built-in cases that the LLVM dialect can express.
+/// The built-in cases of one file that the LLVM dialect can express.
 pub fn llvm_cases() -> Vec<CaseFile> {
-    let is_applicable = |file: &CaseFile| DIALECTS[0].obstacle(&file.parse().unwrap()).is_none();
+    let is_applicable = |file: &CaseFile| {
+        file.parse().is_ok_and(|it| !it.has_libraries() && DIALECTS[0].obstacle(&it).is_none())
+    };
     built_in_cases().into_iter().filter(is_applicable).collect()
+}
+
+/// Whether a built-in case differs from `mixed/order-123` only in the order of its runtimes.
+pub fn is_reordered(name: &str) -> bool {
+    name.strip_prefix("mixed/order-").is_some_and(|order| order != "123")
 }
 
 /// Runs a case in the LLVM dialect on the host.

@@ -169,6 +169,11 @@ impl Case {
         Ok(part)
     }
 
+    /// Whether any of it is in a file of its own.
+    pub fn has_libraries(&self) -> bool {
+        !self.libraries.is_empty()
+    }
+
     /// Whether it is a library that handles signals, which runs as often as they come.
     pub fn is_handler(&self) -> bool {
         self.own.as_ref().is_some_and(|library| library.is_handler)

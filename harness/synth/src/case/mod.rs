@@ -80,7 +80,7 @@ impl Case {
         let (mut case, expects) = parse::parse(Source::new(file, text))?;
         library::check(&mut case)?;
         interpret::survey(&mut case, &expects)?;
-        if !case.libraries.is_empty() {
+        if case.has_libraries() {
             case.parts().try_for_each(|part| case.part(part).map(drop))?;
         }
         Ok(case)

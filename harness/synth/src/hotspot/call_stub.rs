@@ -51,7 +51,7 @@ impl Jvm<'_> {
         // The frame's size in words, the wrapper's slot, and what is saved beneath it.
         let (size, slot, saved): (i32, i32, &[Reg]) = match m.arch {
             Arch::X86_64 => (12, -6, &[3, 12, 13, 14, 15]),
-            Arch::Aarch64 => (26, -8, &[19, 20, 21, 22, 24, 28]),
+            Arch::Aarch64 => (26, -8, &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28]),
             Arch::Arm => (0, 0, &[]),
         };
         let saves = || saved.iter().zip(1..).map(|(reg, index)| (*reg, (slot - index) * m.word));

@@ -16,7 +16,7 @@ use super::runtime::Routine;
 use super::stubs::Callback;
 use crate::case::{Action, Mode, Site, Statement, Tier, loop_depth};
 use crate::eh_frame::Description;
-use crate::elf::{DATA_ADDRESS, HEAP_ADDRESS};
+use crate::elf::{Bases, DATA_ADDRESS, HEAP_ADDRESS};
 use crate::emit::{Label, Masm, Op, Origin, Program};
 use crate::{Case, CaseError, Name};
 
@@ -129,6 +129,8 @@ impl<'a> Unit<'a> {
         let (mut data, mut heap) = (Arena::new(arch, case.bases.data), Arena::new(arch, case.bases.heap));
         // Just inside the frame of the first function that the outermost one calls.
         let stack_end = case.bases.first_sp as u32 - 16;
+        // No check may fail on a stack that lies higher.
+        let checked_end = Bases::default().first_sp as u32 - 16;
         data.reserve(case.conditions * word);
         // A callback's frame has roots too.
         let roots = heap.reserve(4 * depth * word);
@@ -143,7 +145,7 @@ impl<'a> Unit<'a> {
             m: Machine::of(arch),
             program,
             pieces: Vec::new(),
-            globals: data.add(&[roots, stack_end, STACK_LENGTH, 0]),
+            globals: data.add(&[roots, checked_end, STACK_LENGTH, 0]),
             thread: add_threads(&mut data, &mut heap, depth, stack_end),
             execution_context: heap.add(&[0]),
             codemap_head: data.add(&[0; 2 + Block::HEIGHT]),

@@ -159,7 +159,10 @@ impl Caller {
         let mut layout = Layout::new(abi, caller_sp, return_address.or_else(|| place(self.return_address))?);
         layout.bias = bias;
         for (reg, value) in RegSet(u32::MAX).iter().zip(self.registers) {
+            // Code that saves a register and then leaves it alone does so for a callee of another convention.
+            let is_for_callee = reg != abi.fp && abi.preserved.contains(reg);
             let source = match value {
+                Some(value) if is_for_callee && let Some(slot) = in_slot(value, Some(self.sp)) => Some(slot),
                 Some(value) if state.get(reg) == Some(value) => Some(Source::Value(Base::Register(reg), 0)),
                 value => value.and_then(place),
             };
