@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use framecheck_core::{Context, Memory, Runtime};
-use framecheck_llvm::Llvm;
+use framecheck_core::{Context, Memory, Pc, Runtime};
+use framecheck_llvm::{CallSite, Llvm, Location};
 use framecheck_native::{Module, Native};
 use framecheck_recording::{self as recording, Stop};
 
@@ -16,6 +16,19 @@ pub(crate) struct Files {
     modules: Vec<(recording::Module, Arc<Module>)>,
     native: Native,
     llvm: Llvm,
+}
+
+impl Files {
+    /// The stack map record for a frame at `pc`.
+    pub fn call_site(&self, pc: Pc) -> Option<CallSite<'_>> {
+        self.llvm.call_site(pc)
+    }
+
+    /// Where that record says the frame's values are.
+    pub fn locations(&self, pc: Pc) -> impl Iterator<Item = &Location> {
+        let operands = self.call_site(pc).and_then(|site| site.operands()).unwrap_or_default();
+        operands.deopt.iter().chain(operands.gc_pairs.as_flattened()).chain(operands.gc_allocas)
+    }
 }
 
 impl Adapter for Files {
@@ -44,11 +57,6 @@ impl Adapter for Files {
     }
 
     fn values(&self, memory: &dyn Memory, frame: &Context) -> Vec<Option<u64>> {
-        let Some(operands) = self.llvm.call_site(frame.pc).and_then(|site| site.operands()) else {
-            return Vec::new();
-        };
-        let locations =
-            operands.deopt.iter().chain(operands.gc_pairs.as_flattened()).chain(operands.gc_allocas);
-        locations.map(|location| location.read(memory, &frame.registers).ok()).collect()
+        self.locations(frame.pc).map(|location| location.read(memory, &frame.registers).ok()).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! `framecheck list`.
 
 use clap::{Args, ValueEnum};
-use framecheck::unwinder::{PEERS, Profiler, UNWINDERS};
+use framecheck::unwinder::{MUTANTS, PEERS, Profiler, UNWINDERS};
 use framecheck::{Error, built_in_cases};
 use framecheck_recording::Arch;
 use framecheck_synth::{DIALECTS, Dialect};
@@ -28,6 +28,7 @@ impl List {
             What::Unwinders => {
                 let own = UNWINDERS.iter().map(|it| (it.name, it.summary));
                 let all = own.chain(PEERS.iter().map(|it| (it.name, it.summary))).chain(Profiler::LISTED);
+                let all = all.chain(MUTANTS.iter().map(|it| (it.name, it.summary)));
                 all.map(|(name, summary)| (name.into(), summary.into())).collect()
             }
         };

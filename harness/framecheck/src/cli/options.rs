@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use framecheck::unwinder::{PEERS, Peer, PlugIn, Profiler, Registered, UNWINDERS, Unwinder};
+use framecheck::unwinder::{MUTANTS, Mutant, PEERS, Peer, PlugIn, Profiler, Registered, UNWINDERS, Unwinder};
 use framecheck::{Error, Outcome, dialects_named};
 use framecheck_recording::{Arch, RecordKind};
 use framecheck_synth::{DIALECTS, Dialect};
@@ -46,6 +46,7 @@ impl Cells {
 #[derive(Clone)]
 pub enum Choice {
     BuiltIn(&'static Registered),
+    Mutant(&'static Mutant),
     Peer(&'static Peer),
     Profiler(Profiler),
     Command(String),
@@ -58,13 +59,17 @@ impl FromStr for Choice {
         if let Some(profiler) = Profiler::named(text) {
             return Ok(Self::Profiler(profiler));
         }
+        if text.starts_with("mutant:") {
+            let mutant = MUTANTS.iter().find(|mutant| mutant.name == text).map(Self::Mutant);
+            return mutant.ok_or_else(|| "no such mutant; `framecheck list unwinders` names them".into());
+        }
         let built_in = UNWINDERS.iter().find(|unwinder| unwinder.name == text).map(Self::BuiltIn);
         let known = built_in.or(PEERS.iter().find(|peer| peer.name == text).map(Self::Peer));
         known.or_else(|| Some(Self::Command(text.strip_prefix("exec:")?.into()))).ok_or_else(|| {
             let names: Vec<_> =
                 UNWINDERS.iter().map(|it| it.name).chain(PEERS.iter().map(|it| it.name)).collect();
             let profilers = Profiler::LISTED.map(|(name, _)| name).join(", ");
-            format!("expected one of: {}, {profilers}, exec:COMMAND", names.join(", "))
+            format!("expected one of: {}, {profilers}, mutant:NAME, exec:COMMAND", names.join(", "))
         })
     }
 }
@@ -73,6 +78,7 @@ impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::BuiltIn(unwinder) => f.write_str(unwinder.name),
+            Self::Mutant(mutant) => f.write_str(mutant.name),
             Self::Peer(peer) => f.write_str(peer.name),
             Self::Profiler(profiler) => profiler.fmt(f),
             Self::Command(command) => write!(f, "exec:{command}"),
@@ -114,6 +120,7 @@ impl Grading {
             }
             let unwinder = match choice {
                 Choice::BuiltIn(unwinder) => (unwinder.make)(),
+                Choice::Mutant(mutant) => mutant.make(),
                 Choice::Peer(peer) => peer.start(&this_program()?, self.timeout)?,
                 Choice::Profiler(profiler) => profiler.start(self.timeout)?,
                 Choice::Command(command) => Box::new(PlugIn::start(command, self.timeout)?),

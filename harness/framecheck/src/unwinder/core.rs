@@ -1,19 +1,20 @@
 //! The shared core and its adapters, as an unwinder under test.
 
-use framecheck_core::{Address, Arch, Cache, Context, Memory, Mode, Pc, Rule, Runtime, Walk};
+use framecheck_core::{Address, Arch, Cache, Context, Memory, Mode, Pc, Runtime, Walk};
 use framecheck_hotspot::HotSpot;
 use framecheck_llvm::{Kind, Kinds};
-use framecheck_recording::{self as recording, Frame, RecordKind, Stop};
+use framecheck_recording::{self as recording, RecordKind, Stop};
 
-use super::{Answer, End, Logical, MOST_FRAMES, Scope, Unwinder};
+use super::transcript::Transcript;
+use super::{Answer, End, Unwinder};
 use crate::Error;
-use crate::adapters::{self, Adapter, Files, Walked};
+use crate::adapters::{self, Adapter, Files};
 
 /// framecheck's own walker.
 pub struct Core {
-    cache: Cache,
-    adapters: Vec<Box<dyn Adapter>>,
-    frames_only: bool,
+    pub(super) cache: Cache,
+    pub(super) adapters: Vec<Box<dyn Adapter>>,
+    pub(super) frames_only: bool,
 }
 
 impl Default for Core {
@@ -21,7 +22,7 @@ impl Default for Core {
     /// runtimes' code, so the quicker adapter can be asked first.
     fn default() -> Self {
         let mut adapters = adapters::of_runtimes();
-        adapters.insert(1, Box::new(Files::default()));
+        adapters.insert(Self::FILES, Box::new(Files::default()));
         Self { cache: Cache::new(), adapters, frames_only: false }
     }
 }
@@ -37,6 +38,8 @@ impl Memory for Target<'_> {
 
 impl Core {
     pub(super) const NAME: &str = "core";
+    /// The index of the adapter for ELF files.
+    pub(super) const FILES: usize = 1;
 
     /// Empties the rule cache.
     pub fn forget(&mut self) {
@@ -73,38 +76,16 @@ impl Core {
         let ((arch, _), memory) = (Self::context(stop), Target(stop.memory));
         let (owners, runtimes) = runtimes(&self.adapters);
         let mut walk = Walk::new(arch, &runtimes, &memory, &mut self.cache, top);
-        let (mut walked, mut logical) = (Vec::new(), Logical::default());
+        let mut transcript = Transcript::new(self.frames_only);
         let end = loop {
-            let (index, frame) = match walk.next_frame() {
-                Ok(Some(_)) if walked.len() == MOST_FRAMES => break End::Stopped("too many frames".into()),
-                Ok(Some(frame)) => (walked.len(), frame),
+            match walk.next_frame() {
+                Ok(Some(_)) if transcript.is_full() => break End::Stopped("too many frames".into()),
+                Ok(Some(frame)) => transcript.add(&memory, frame, &self.adapters, &owners, &runtimes),
                 Ok(None) => break End::Outermost,
                 Err(error) => break End::Stopped(error.to_string()),
-            };
-            walked.push(Walked {
-                pc: frame.context.pc,
-                sp: frame.sp,
-                is_outermost: matches!(frame.rule(), Ok((Rule::Outermost, ..))),
-                adapter: frame.runtime.map(|it| owners[it]),
-            });
-            let Some(runtime) = frame.runtime.filter(|_| !self.frames_only) else { continue };
-            let adapter = &self.adapters[owners[runtime]];
-            // After a failure the scopes are short, and are judged as such.
-            let _ = runtimes[runtime].scopes(&memory, frame, &mut |scope| {
-                logical.scopes.push((
-                    index,
-                    Scope { function: scope.function, position: adapter.line(&memory, scope) },
-                ));
-            });
-            logical
-                .values
-                .extend(adapter.values(&memory, &frame.context).into_iter().map(|value| (index, value)));
+            }
         };
-        for (own, adapter) in self.adapters.iter_mut().enumerate().filter(|_| !self.frames_only) {
-            adapter.finish(&memory, &walked, own, &mut logical);
-        }
-        let frames = walked.iter().map(|frame| Frame { pc: frame.pc.address.0, sp: frame.sp.0 }).collect();
-        Answer { frames, end, logical: (!self.frames_only).then_some(logical) }
+        transcript.finish(&memory, &mut self.adapters, end)
     }
 
     /// The adapter's form of a list of record kinds.
@@ -119,7 +100,7 @@ impl Core {
 }
 
 /// The runtimes in the order in which a walk asks them, and the index of each one's adapter.
-fn runtimes(adapters: &[Box<dyn Adapter>]) -> (Vec<usize>, Vec<&dyn Runtime>) {
+pub(super) fn runtimes(adapters: &[Box<dyn Adapter>]) -> (Vec<usize>, Vec<&dyn Runtime>) {
     let all = || adapters.iter().enumerate();
     let listed = all().flat_map(|(index, adapter)| adapter.runtimes().into_iter().map(move |it| (index, it)));
     listed.chain(all().filter_map(|(index, adapter)| Some((index, adapter.fallback()?)))).unzip()

@@ -3,9 +3,11 @@
 mod arm_heuristic;
 mod core;
 mod frame_pointer;
+mod mutants;
 mod peers;
 mod plug_in;
 mod profilers;
+mod transcript;
 
 pub use framecheck_recording::{Arch, Frame, Memory, Module, Process, Registers, Stop};
 pub use framecheck_trace::JavaFrame;
@@ -15,6 +17,7 @@ use self::arm_heuristic::ArmHeuristic;
 pub use self::core::{Core, Target};
 use self::frame_pointer::FramePointer;
 
+pub use self::mutants::{Catch, MUTANTS, Mutant};
 pub use self::peers::{PEERS, Peer};
 pub use self::plug_in::PlugIn;
 pub use self::profilers::{Hosting, Profiler};
