@@ -1,7 +1,7 @@
 //! Faults in the shape of one frame: while it is built or removed, in stubs, and where its size varies.
 
 use framecheck_core::PcKind::{Interrupted, Returned};
-use framecheck_core::{Address, Base, Convention, Pc, Rule, Source, straight_line};
+use framecheck_core::{Base, Convention, Pc, Rule, Source, straight_line};
 use framecheck_hotspot::BlobKind;
 
 use super::site::{Site, Step, frame_record, framed};
@@ -116,9 +116,9 @@ pub fn trusts_darts_eh_frame(site: &mut Site<'_>) -> Option<Step> {
 /// Each function is taken to reach to the next multiple of 16, and its last rule with it.
 pub fn rounds_ranges_up(site: &mut Site<'_>) -> Option<Step> {
     let pc = site.pc();
-    let start = site.code_at(pc)?.extent.start.0;
-    let last = Pc { address: Address(start.checked_sub(1)?), kind: Interrupted, ..pc };
-    site.code_at(last).filter(|_| pc.inside().0 < start.next_multiple_of(16))?;
+    let start = site.code_at(pc).filter(|_| site.convention().is_none())?.extent.start;
+    let last = Pc { address: start, kind: Returned, ..pc };
+    site.code_at(last).filter(|_| pc.inside().0 < start.0.next_multiple_of(16))?;
     let Rule::Layout(layout) = site.published(last)? else { return None };
     Some(site.by(&layout, site.layout()?.1))
 }

@@ -30,12 +30,12 @@ fn without_restoring(site: &Site<'_>, stale: impl Iterator<Item = Reg>) -> Optio
 /// Where a frame's rule does not count from the frame pointer, that register is taken to be unchanged.
 pub fn forgets_frame_pointer(site: &mut Site<'_>) -> Option<Step> {
     site.frame_size()?;
-    without_restoring(site, site.layout()?.1.frame_pointers.iter())
+    without_restoring(site, site.arch.abi().frame_pointers.iter())
 }
 
 pub fn forgets_saved_registers(site: &mut Site<'_>) -> Option<Step> {
     let (_, abi) = site.layout()?;
-    without_restoring(site, RegSet(abi.preserved.0 & !abi.frame_pointers.0).iter())
+    without_restoring(site, RegSet(abi.preserved.0 & !site.arch.abi().frame_pointers.0).iter())
 }
 
 pub fn falls_back_on_frame_pointer(site: &mut Site<'_>) -> Option<Step> {

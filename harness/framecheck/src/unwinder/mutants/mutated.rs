@@ -77,6 +77,9 @@ impl Mutated {
             match step(&mut site) {
                 Some(Step::To(caller)) => {
                     faulty_steps += 1;
+                    // A rule in chained code can depend on the callee, which a new walk has not seen.
+                    // So this one caches the true caller's first.
+                    let _ = walk.next_frame();
                     walk = Walk::new(arch, &runtimes, memory, &mut self.core.cache, caller);
                 }
                 Some(Step::End(end)) => return Ok(end),

@@ -107,7 +107,7 @@ pub static MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "mutant:ignores-alloca",
-        summary: "keeps one frame size for each call",
+        summary: "keeps one frame size for each call, though `alloca` or realignment varies it",
         kind: 'D',
         source: "like perry#7328",
         caught_by: machine(Wrong, "frames/dynamic", "llvm@19", X86_64),
@@ -326,7 +326,7 @@ pub static MUTANTS: &[Mutant] = &[
         summary: "takes each function to reach to a multiple of 16 bytes",
         kind: 'I',
         source: "cpython#112254",
-        caught_by: machine(Wrong, "boundaries/packed", "pypy@7.3", X86_64),
+        caught_by: machine(Wrong, "boundaries/packed", "llvm@19", Arm),
         fault: Fault::Step(frames::rounds_ranges_up),
     },
     Mutant {
