@@ -60,7 +60,10 @@ fn by_convention(
 ) -> Option<(Rule, Found)> {
     analysis.convention = Some(convention.clone());
     let (layout, found) = match convention {
-        Convention::Stated(stated) => return as_stated(analysis, frame.pc, stated),
+        Convention::Stated(stated) => match as_stated(analysis, frame.pc, stated) {
+            None => (analysis.run_ahead_by_sample(frame)?, Found::RunAhead),
+            found => return found,
+        },
         Convention::Bounded(bounded) => analysis.follow_bounded(frame.pc, &bounded)?,
         Convention::Chained { scratch } => {
             (analysis.follow_chain(frame.pc, scratch, frame.registers.get(scratch).ok())?, Found::RunAhead)

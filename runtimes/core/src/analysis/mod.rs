@@ -4,7 +4,7 @@
 //! one. No prologue is matched against a pattern, so any order of saves and
 //! stack adjustments is understood. A layout holds for every visit to its pc,
 //! whatever a sample's registers are, so it can be cached. The exceptions are a
-//! pc in the middle of a far jump, and a call that restores a coroutine's stack.
+//! pc in the middle of a far jump or of a large step of the stack pointer, and a call that restores a coroutine's stack.
 
 mod arrivals;
 mod blocks;
@@ -24,10 +24,10 @@ use self::explore::Quest;
 pub use self::queries::{Line, frame_pointer_delta, stack_switch, straight_line};
 use self::state::State;
 use self::value::Loads;
-use crate::lift::{Place, TEMPORARY};
+use crate::lift::{Op, Place, TEMPORARY};
 use crate::runtime::{Owned, Target};
 use crate::spans::Spans;
-use crate::{Address, Base, Code, Convention, Error, Layout, Pc, PcKind, Rule, Source};
+use crate::{Address, Base, Code, Context, Convention, Error, Layout, Pc, PcKind, Rule, Source};
 
 /// The addresses of the code that an analysis has read.
 pub(crate) type Footprint = Spans<u64, 8>;
@@ -129,6 +129,19 @@ impl<'a> Analysis<'a> {
         Some(layout)
     }
 
+    /// Runs ahead from an instruction that adds a register to the stack pointer, with the value
+    /// that `frame` has there. A large frame's size is loaded by the instruction before.
+    pub fn run_ahead_by_sample(&mut self, frame: &Context) -> Option<Layout> {
+        let (pc, abi) = (Some(frame.pc).filter(|pc| pc.kind == PcKind::Interrupted)?, self.home.abi);
+        let instruction = self.fetch(self.home, Place { address: pc.address, mode: pc.mode })?;
+        let [Op::Combine { to, right, subtract: false, .. }, ..] = instruction.ops[..] else { return None };
+        let value = frame.registers.get(right).ok().filter(|_| to == abi.sp)?.cast_signed();
+        let mut state = State::initial(abi);
+        state.execute(Op::Constant { to: right, value }, &mut self.workspace.loads);
+        self.depends_on_sample = true;
+        self.layouts_from(state, Quest::Landmarks, pc)?.next()
+    }
+
     /// The last resorts, for code that has no table and no certain entry.
     pub fn guess(&mut self, pc: Pc) -> Option<Layout> {
         self.run_through_calls(pc).or_else(|| {
@@ -152,7 +165,15 @@ impl<'a> Analysis<'a> {
 
     /// The layout at `pc` according to each place at which `quest` ends.
     fn layouts_ahead(&mut self, quest: Quest, pc: Pc) -> Option<impl Iterator<Item = Layout>> {
-        let mut state = State::initial(self.home.abi);
+        self.layouts_from(State::initial(self.home.abi), quest, pc)
+    }
+
+    fn layouts_from(
+        &mut self,
+        mut state: State,
+        quest: Quest,
+        pc: Pc,
+    ) -> Option<impl Iterator<Item = Layout>> {
         state.renames = self.convention.is_some();
         if pc.kind == PcKind::Returned {
             state.call();

@@ -111,13 +111,14 @@ impl Jvm {
         true
     }
 
-    /// The frame in the code `from`, if it has jumped to a stub and is still there. Where its
-    /// caller is older than the trace, that shows by the return address that the stub gets.
+    /// The frame in the code `from`, if it has jumped to a stub and is still there. That shows
+    /// by the return address that the stub gets, or by the stack pointer. On aarch64 an interpreter frame
+    /// may lie wholly within what its caller has reserved.
     fn forwarding(truth: &Truth, stop: &Stop<'_>, from: &Piece) -> Option<Frame> {
         let link = if truth.arch == Arch::Arm { ARM_EXCEPTION_PC } else { truth.arch.link()? };
         let frame = Frame { pc: truth.arch.strip(stop.registers.general[link]), ..stop.frame() };
-        let caller = truth.stack.callers().next();
-        caller.map_or(from.extent.contains(&frame.pc), |caller| frame.sp < caller.sp).then_some(frame)
+        let is_beneath = truth.stack.callers().next().is_some_and(|caller| frame.sp < caller.sp);
+        (is_beneath || from.extent.contains(&frame.pc)).then_some(frame)
     }
 
     /// Whether a signal handler is sending the thread from a poll in the frame `polled`
