@@ -27,9 +27,10 @@ const GRADED: [Graded; 7] = [
     ("lldb", "19.", &[Arch::X86_64], &["lldb-19"]),
 ];
 
-/// Between them they show each finding. The nightly jobs run every case.
-const SAMPLE: [(&str, &[&str]); 4] = [
+/// Between them they show most findings. The nightly jobs run every case.
+const SAMPLE: [(&str, &[&str]); 5] = [
     ("llvm", &["frames/dynamic", "frames/probes-loop", "arm/interworking", "arm/signed"]),
+    ("llvm", &["signals/alternate-stack", "switching/above"]),
     ("hotspot@25", &["tiers/adapters"]),
     ("dart@3", &["boundaries/abutting", "native/round-trip"]),
     ("pypy", &["code/reuse"]),
@@ -77,7 +78,12 @@ fn start(name: &str) -> Result<Box<dyn Unwinder>, Error> {
 
 fn departs_as_expected(peer: &str, arch: Arch) {
     let path = root().join(format!("expectations/{peer}.toml"));
-    assert!(!fs::read_to_string(&path).unwrap().contains("reason = \"\""), "a departure has no reason");
+    let [known, findings] =
+        [&path, &root().join("docs/findings.md")].map(|it| fs::read_to_string(it).unwrap());
+    for reason in known.lines().filter_map(|line| line.strip_prefix("reason = ")) {
+        let heading = format!("\n### {}\n", reason.trim_matches('"'));
+        assert!(findings.contains(&heading), "{reason} is no heading of docs/findings.md");
+    }
     let options = ["--unwinder", peer, "--arch", arch.name(), "--expect", path.to_str().unwrap()];
     let all = built_in_cases();
     // A debugger takes a tenth of a second for each stop of the deep recursion.
@@ -91,7 +97,14 @@ fn departs_as_expected(peer: &str, arch: Arch) {
     let results =
         Vec::from_iter(runs.iter().flat_map(|cases| results(0, "run", &[&options[..], cases].concat()).0));
     let sum = |pointer| results.iter().map(|it| it.pointer(pointer).unwrap().as_u64().unwrap()).sum::<u64>();
-    assert!(sum("/frames/unclaimed") * 10 < sum("/stops") && sum("/frames/exact") * 3 > sum("/stops"));
+    // framehop follows few registers, and on aarch64 the sample dwells on its findings.
+    let (unclaimed, exact) = if peer == "framehop" { (20, 20) } else { (5, 80) };
+    let percent = |pointer| sum(pointer) * 100 / sum("/stops");
+    assert!(percent("/frames/unclaimed") < unclaimed, "{}% are unclaimed", percent("/frames/unclaimed"));
+    assert!(percent("/frames/exact") > exact, "{}% are exact", percent("/frames/exact"));
+    // Rows must lead across a change of stacks, or no peer would be asked there.
+    let mut switches = results.iter().filter(|it| it["case"] == "switching/above" && it["runtime"] == "llvm");
+    assert!(switches.all(|it| it["frames"]["unclaimed"] == 0));
     assert!(results.iter().all(|it| it["about"]["given"].as_str().unwrap().contains(".eh_frame")));
 }
 
@@ -167,8 +180,9 @@ fn real_program() {
     let build = Build::new(Arch::HOST);
     let program = build.c("frames", &["-O2", "-Wl,-z,now"]);
     let peers = ["framehop", "libunwind", "libdw"].map(|peer| ["--unwinder", peer]).concat();
-    for result in results(0, "trace", &[&peers[..], &["--stops", "300", "--", &program]].concat()).0 {
-        assert_eq!(result["frames"]["exact"], 300);
+    // These end ahead of `realigned`, where GCC's own table is at fault.
+    for result in results(0, "trace", &[&peers[..], &["--stops", "100", "--", &program]].concat()).0 {
+        assert_eq!(result["frames"]["exact"], 100);
     }
     run(["trace", "--unwinder", "libgcc", "--", &program])
         .complains(2, "libgcc can be graded on cases, but not");
