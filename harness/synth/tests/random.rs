@@ -14,7 +14,7 @@ fn a_seed_gives_the_same_cases_on_every_target() {
         String::from_iter(cases.map(|(_, nodes)| text(&nodes, false)))
     };
     let sum = texts(7).bytes().fold(0_u32, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into()));
-    assert_eq!(sum, 0);
+    assert_eq!(sum, 2_965_786_257);
     assert_ne!(texts(7), texts(8));
 }
 

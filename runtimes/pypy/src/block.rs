@@ -3,6 +3,7 @@
 //! `bytecode_info` is a tree in pre-order. A record is four words: the id of a code object,
 //! the start and end of its range in the block, and the index of the word after its subtree.
 //! The records that start at 0 are *inherited*: a loop's root, or the stack at a bridge's guard.
+//! No other does, since a loop opens with its prologue and a bridge with a check of the frame's depth.
 
 use core::ops::Range;
 

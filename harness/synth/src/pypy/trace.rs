@@ -155,6 +155,8 @@ impl Body<'_, '_> {
         let name = format!("bridge {}:{}", self.name(), statement.line);
         let back = self.unit.begin_block(name, Block::new(owner, entry, self.is_long()), inherited);
         let exit = std::mem::replace(&mut self.exit, self.unit.program.new_label());
+        // `_check_frame_depth`, without its slow path. So only inherited records start at offset 0.
+        self.emit(Op::Compare(self.jitframe, Operand::Number(0)));
         self.block(statement.action.blocks()[0])?;
         self.close_bridge(statement, rejoin);
         self.exit = exit;
