@@ -40,6 +40,8 @@ pub(crate) struct Decoded {
     pub is_conditional: bool,
     /// Where a direct call or jump goes.
     pub target: Option<u64>,
+    /// It is a jump with no condition of its own, so what follows it may be data.
+    pub always_jumps: bool,
     pub repointing: Option<Repointing>,
 }
 
@@ -223,6 +225,7 @@ fn classify(arch: Arch, instruction: &Insn<'_>) -> Decoded {
         length: instruction.len() as u8,
         is_conditional: unconditional.is_some(),
         target: number(operands),
+        always_jumps: matches!(instruction.mnemonic(), Some("jmp" | "b" | "b.w")),
         repointing: repointing(arch, mnemonic, operands),
     }
 }

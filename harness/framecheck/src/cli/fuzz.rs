@@ -93,7 +93,7 @@ impl Fuzz {
     /// Writes the shrunk case, and returns the report on it.
     fn shrink(&self, fuzzer: &Fuzzer, number: u64, arch: Arch, first: &Ran) -> Result<String, Error> {
         let culprit = first.as_ref().ok().and_then(|all| all.iter().position(|it| !it.passed()));
-        let text = fuzzer.shrink(number, arch, &|| self.grading.unwinders(), &|ran| match (ran, culprit) {
+        let text = fuzzer.shrink(number, arch, &|| self.grading.unwinders(), |ran| match (ran, culprit) {
             (Ok(outcomes), Some(index)) => !outcomes[index].passed(),
             (ran, culprit) => ran.is_err() && culprit.is_none(),
         });

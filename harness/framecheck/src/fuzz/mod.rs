@@ -76,7 +76,7 @@ impl Fuzzer {
         number: u64,
         arch: Arch,
         unwinders: &Unwinders<'_>,
-        is_failure: &dyn Fn(&Result<Vec<Outcome>, Error>) -> bool,
+        is_failure: impl Fn(&Result<Vec<Outcome>, Error>) -> bool,
     ) -> String {
         let ((dialect, generator), name) = (self.generator(number), self.name(number));
         shrink::shrink(generator.case(self.seed, number).1, &mut |text| {

@@ -37,12 +37,12 @@ impl<'a> Code<'a> {
         Self { decoder, memory: stop.memory, arch: stop.process.arch, is_thumb }
     }
 
-    /// The instructions from `at` to a return if no branch is taken, each with the next one's address.
+    /// The instructions from `at` to a return if no conditional branch is taken, each with the next one's address.
     fn line(&mut self, mut at: u64) -> impl Iterator<Item = (Decoded, u64)> {
         let mut has_ended = false;
         let line = std::iter::from_fn(move || {
             let decoded = self.decoder.decode_at(self.memory, at, self.is_thumb);
-            at = at.checked_add(decoded.length.into())?;
+            at = decoded.target.filter(|_| decoded.always_jumps).or(at.checked_add(decoded.length.into()))?;
             let ends = matches!(decoded.kind, Kind::Return | Kind::IndirectJump) || decoded.length == 0;
             (!std::mem::replace(&mut has_ended, ends)).then_some((decoded, at))
         });
@@ -107,9 +107,6 @@ impl<'a> Code<'a> {
     }
 
     fn saves_and_moves(&mut self, entry: u64) -> bool {
-        // A compiler may leave a jump where it has specialised a function.
-        let first = self.decoder.decode_at(self.memory, entry, self.is_thumb);
-        let entry = first.target.filter(|_| first.kind != Kind::Call).unwrap_or(entry);
         let calls: Vec<_> = self.line(entry).filter(|(decoded, _)| decoded.kind == Kind::Call).collect();
         calls.into_iter().any(|(_, next)| self.leads_to_move(next))
     }
