@@ -41,7 +41,7 @@ pub use cache::Cache;
 pub use convention::{Arrivals, Bounded, Convention, Stated};
 pub use discover::discover_entries;
 pub use error::Error;
-pub use memory::{Memory, Region};
+pub use memory::{Memory, Region, Watched};
 pub use registers::{Context, Reg, RegSet, Registers};
 pub use rule::{Base, Found, Layout, Rule, Source};
 pub use runtime::{Code, Precision, Runtime, Scope};

@@ -1,5 +1,7 @@
 //! Read access to the target.
 
+use core::cell::Cell;
+
 use crate::{Address, Arch, Error};
 
 /// The target's memory. It may be torn or unmapped, so every read can fail.
@@ -26,6 +28,47 @@ pub trait Memory {
     /// As [`Memory::read`].
     fn word(&self, arch: Arch, address: Address) -> Result<u64, Error> {
         self.unsigned(address, arch.abi().word.into())
+    }
+}
+
+/// Memory that remembers a failed read. Code that searches or interprets can then take a failure
+/// as a dead end, and its caller still knows not to trust the result.
+pub struct Watched<'a> {
+    memory: &'a dyn Memory,
+    failure: Cell<Option<Error>>,
+}
+
+impl<'a> Watched<'a> {
+    /// Starts to watch `memory`.
+    pub fn new(memory: &'a dyn Memory) -> Self {
+        Self { memory, failure: Cell::new(None) }
+    }
+
+    /// Returns `result`, unless a read has failed.
+    ///
+    /// # Errors
+    /// Gives the first failure.
+    pub fn vouch_for<T>(&self, result: T) -> Result<T, Error> {
+        self.failure.get().map_or(Ok(result), Err)
+    }
+
+    /// The value of `answer`, which a runtime has worked out from reads of its own. It is noted
+    /// if one of those has failed.
+    pub(crate) fn note<T>(&self, answer: Result<T, Error>) -> Option<T> {
+        if let Err(error @ Error::Unreadable(_)) = answer {
+            self.fail(error);
+        }
+        answer.ok()
+    }
+
+    fn fail(&self, error: Error) {
+        self.failure.update(|first| first.or(Some(error)));
+    }
+}
+
+impl Memory for Watched<'_> {
+    fn read(&self, address: Address, buffer: &mut [u8]) -> Result<(), Error> {
+        self.memory.read(address, buffer).inspect_err(|error| self.fail(*error))
     }
 }
 

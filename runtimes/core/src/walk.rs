@@ -119,6 +119,12 @@ fn resume(target: Target<'_>, resolved: &Resolved, frame: &Context) -> Result<Op
     runtime.resume(target.memory, frame)
 }
 
+/// Whether the metadata cannot rule out that a runtime has put `pc` in the place of a return address.
+fn may_be_patched(target: Target<'_>, pc: Pc) -> bool {
+    let published = target.owner(pc).and_then(|owner| owner.runtime.landmark(target.memory, pc));
+    pc.kind == PcKind::Returned && matches!(published, Err(_) | Ok(Some(Rule::Patched)))
+}
+
 /// Looks up a frame's owner and rule. `abi` and `callee` are the convention, pc and rule of its callee.
 fn locate(
     abi: &Abi,
@@ -137,6 +143,9 @@ fn locate(
         Ok(resolved) => {
             let runtime = Some(resolved.runtime);
             (Ok(resolved), runtime)
+        }
+        Err((error @ Error::Unreadable(_), _)) if callee.is_some() && may_be_patched(target, context.pc) => {
+            return Err(error);
         }
         Err((error, runtime)) => (Err(error), runtime),
     };

@@ -128,7 +128,7 @@ impl Runtime for HotSpot {
             BlobKind::Nmethod if self.nmethod(memory, &blob)?.deopt_handlers.contains(&pc.address) => {
                 return Ok(Some(Rule::Patched));
             }
-            BlobKind::Continuations if self.barrier_offset(memory, pc.address).is_some() => {
+            BlobKind::Continuations if self.barrier_offset(memory, pc.address)?.is_some() => {
                 return Ok(Some(Rule::Patched));
             }
             BlobKind::Nmethod => self.has_pc_desc(memory, &blob, pc.address)?,

@@ -107,7 +107,8 @@ impl CodeCache {
             code_end: tables.field(&["CodeBlob::_data_offset"])?,
             frame_size: tables.field(&["CodeBlob::_frame_size"])?,
             deopt_entries: tables.offset(&["DeoptimizationBlob::_unpack_offset"]).or_else(|_| {
-                tables.offset(&["RuntimeStub::_caller_must_gc_arguments"]).map(|it| it.next_multiple_of(4))
+                let sibling = tables.offset(&["RuntimeStub::_caller_must_gc_arguments"]);
+                sibling.map(|it| it.checked_next_multiple_of(4).unwrap_or(u64::MAX))
             })?,
         })
     }

@@ -43,13 +43,13 @@ impl Continuations {
 impl HotSpot {
     /// The offset in the thread from which the code at `address` first takes a new stack
     /// pointer, as only a return barrier does.
-    pub(crate) fn barrier_offset(&self, memory: &dyn Memory, address: Address) -> Option<u64> {
-        match stack_switch(self.port.java, memory, Pc::interrupted(address))? {
-            Source::Memory(Base::Register(base), offset) if base == self.port.thread => {
+    pub(crate) fn barrier_offset(&self, memory: &dyn Memory, address: Address) -> Result<Option<u64>, Error> {
+        Ok(match stack_switch(self.port.java, memory, Pc::interrupted(address))? {
+            Some(Source::Memory(Base::Register(base), offset)) if base == self.port.thread => {
                 offset.try_into().ok()
             }
             _ => None,
-        }
+        })
     }
 
     /// The frame that mounted the virtual thread which `frame` is in or is thawing. Its
@@ -61,7 +61,7 @@ impl HotSpot {
         let offset = match fields.entry {
             Entry::Field(offset) => offset,
             Entry::Barrier(variable) => {
-                self.barrier_offset(memory, Address(memory.word(abi.arch, variable)?)).ok_or(lost)?
+                self.barrier_offset(memory, Address(memory.word(abi.arch, variable)?))?.ok_or(lost)?
             }
         };
         let sp = memory.word(abi.arch, past(Address(thread), offset)?)?;

@@ -46,8 +46,8 @@ impl HotSpot {
             memory.word(abi.arch, past(past(array, threads.caller)?, index * u64::from(abi.word))?)
         };
         let (sp, words) = (word(0)?, LARGEST_FRAME.min(threads.frame_size / u64::from(abi.word)));
-        let unextended =
-            (3..words).rev().find(|index| word(*index) == Ok(sp)).ok_or(Error::Metadata(array))?;
+        let is_sp = |index| word(index).map(|word| (word == sp).then_some(index)).transpose();
+        let unextended = (3..words).rev().find_map(is_sp).ok_or(Error::Metadata(array))??;
         let mut registers = Registers::default();
         registers.set(self.port.thread, frame.registers.get(self.port.thread)?);
         registers.set(abi.sp, sp);

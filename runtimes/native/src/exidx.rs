@@ -82,11 +82,12 @@ impl Exidx {
             // A personality routine of its own. Those of GCC and LLVM put a
             // count and the opcodes next.
             _ => {
-                address += 4;
+                address = address.checked_add(4)?;
                 (1, section.word(address)?.to_be_bytes()[0])
             }
         };
-        let words = (0..=u64::from(more_words)).map(move |index| section.word(address + 4 * index));
+        let words =
+            (0..=u64::from(more_words)).map(move |index| section.word(address.checked_add(4 * index)?));
         words
             .clone()
             .all(|word| word.is_some())

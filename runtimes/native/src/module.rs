@@ -157,6 +157,10 @@ impl Module {
         self.pieces.extent()
     }
 
+    pub(crate) fn has_code_at(&self, address: Address) -> bool {
+        self.pieces.at(address).is_some()
+    }
+
     /// Where a call would have arrived, if `pc` is in a linkage table. Only the
     /// table's header, which starts lazy binding, touches the stack or the link
     /// register. So any instruction of a stub is as good as an entry.

@@ -3,7 +3,7 @@
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use framecheck_core::{Address, Code, Context, Error, Memory, Pc, Rule, Runtime};
+use framecheck_core::{Address, Code, Context, Error, Memory, Pc, Rule, Runtime, Watched};
 
 use crate::Module;
 use crate::trampoline::Trampoline;
@@ -31,28 +31,47 @@ impl Native {
         module.extent().contains(&address).then_some(module)
     }
 
-    fn trampoline(&self, memory: &dyn Memory, pc: Pc) -> Option<Trampoline> {
-        Trampoline::at(self.modules.first()?.arch(), memory, pc)
+    fn trampoline(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Trampoline>, Error> {
+        let Some(first) = self.modules.first() else { return Ok(None) };
+        let nearby = Nearby { native: self, memory, code: Watched::new(memory) };
+        nearby.code.vouch_for(Trampoline::at(first.arch(), &nearby, pc))
+    }
+}
+
+/// The memory around a pc. Beyond the code nothing need be mapped, but unreadable code may be a
+/// trampoline, whose module would give a wrong rule for it.
+struct Nearby<'a> {
+    native: &'a Native,
+    memory: &'a dyn Memory,
+    code: Watched<'a>,
+}
+
+impl Memory for Nearby<'_> {
+    fn read(&self, address: Address, buffer: &mut [u8]) -> Result<(), Error> {
+        let is_code = |address| self.native.module_at(address).is_some_and(|it| it.has_code_at(address));
+        let last = address.offset(buffer.len() as i64 - 1)?;
+        let memory: &dyn Memory = if is_code(address) && is_code(last) { &self.code } else { self.memory };
+        memory.read(address, buffer)
     }
 }
 
 impl Runtime for Native {
     fn code_at(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Code>, Error> {
-        if let Some(trampoline) = self.trampoline(memory, pc) {
+        if let Some(trampoline) = self.trampoline(memory, pc)? {
             return Ok(Some(trampoline.code()));
         }
         self.module_at(pc.inside()).map_or(Ok(None), |module| module.code_at(memory, pc))
     }
 
     fn landmark(&self, memory: &dyn Memory, pc: Pc) -> Result<Option<Rule>, Error> {
-        if self.trampoline(memory, pc).is_some() {
+        if self.trampoline(memory, pc)?.is_some() {
             return Ok(Some(Rule::Resume));
         }
         self.module_at(pc.inside()).map_or(Ok(None), |module| module.landmark(memory, pc))
     }
 
     fn resume(&self, memory: &dyn Memory, frame: &Context) -> Result<Option<Context>, Error> {
-        if let Some(trampoline) = self.trampoline(memory, frame.pc) {
+        if let Some(trampoline) = self.trampoline(memory, frame.pc)? {
             return trampoline.resume(memory, frame).map(Some);
         }
         self.module_at(frame.pc.inside()).ok_or(Error::UnknownCode(frame.pc.address))?.resume(memory, frame)

@@ -38,12 +38,14 @@ struct Cursor {
 impl Codemap {
     /// Finds the head in `data`. It is all zeros until something has been compiled.
     pub fn find(port: Port, memory: &dyn Memory, data: &Range<Address>) -> Option<Self> {
-        search::from_the_end(port, memory, data, |head, words| match words {
+        let as_head = |head, words: [u64; 3]| match words {
             [0, 0, first] if first != 0 => {
-                Some(Self { port, head }).filter(|it| it.starts_with(memory, Address(first)) == Ok(true))
+                (Self { port, head }.starts_with(memory, Address(first)) == Ok(true)).then_some(head)
             }
             _ => None,
-        })
+        };
+        search::confirmed(|| search::from_the_end(port, memory, data, as_head))
+            .map(|head| Self { port, head })
     }
 
     /// Whether `first` is a node, and the head leads to it on each of its levels.

@@ -13,7 +13,7 @@ use alloc::boxed::Box;
 use alloc::vec;
 use core::cell::Cell;
 
-use framecheck_core::{Address, Arch, Error, Line, Memory, Pc, straight_line};
+use framecheck_core::{Address, Arch, Error, Line, Memory, Pc, Watched, straight_line};
 
 use crate::block::{Block, Record};
 use crate::codemap::Codemap;
@@ -81,7 +81,13 @@ impl Lineage {
         if block.port.abi.arch != Arch::X86_64 {
             return Ok(Self::default());
         }
-        let memory = &Metered { memory, left: Cell::new(MOST_READS) };
+        // The result is kept, so a search that has passed over unreadable code must not stand.
+        let metered = Metered { memory, left: Cell::new(MOST_READS) };
+        let memory = Watched::new(&metered);
+        memory.vouch_for(Self::from_ancestors(codemap, &memory, block))?
+    }
+
+    fn from_ancestors(codemap: Codemap, memory: &dyn Memory, block: &Block) -> Result<Self, Error> {
         let mut guard = guard_of(codemap, memory, block)?;
         let own = Self::from_ending(memory, block, guard.is_some())?;
         let (mut ids, mut unnamed, mut is_in_doubt, mut oldest) =

@@ -9,6 +9,14 @@ use crate::port::Port;
 /// Bytes in one read.
 const CHUNK: usize = 1024;
 
+/// What `search` finds, if it finds the same again.
+///
+/// A search takes a failed read for a sign of junk, and goes on to the next best. Its result is
+/// kept for good, so one read that fails or is torn must not decide it.
+pub(crate) fn confirmed<T: PartialEq>(search: impl Fn() -> Option<T>) -> Option<T> {
+    search().filter(|found| search().as_ref() == Some(found))
+}
+
 /// The highest word in `data` for which `test` gives something. It gets that word's address,
 /// and the three words from there on.
 ///
@@ -20,7 +28,7 @@ pub(crate) fn from_the_end<T>(
     mut test: impl FnMut(Address, [u64; 3]) -> Option<T>,
 ) -> Option<T> {
     let (first, mut end) =
-        (data.start.0.next_multiple_of(port.word()), data.end.0 - data.end.0 % port.word());
+        (data.start.0.checked_next_multiple_of(port.word())?, data.end.0 - data.end.0 % port.word());
     let (mut buffer, mut window) = ([0; CHUNK], [0; 3]);
     while end > first {
         let start = first.max((end - 1) / CHUNK as u64 * CHUNK as u64);

@@ -60,15 +60,17 @@ pub(crate) enum Entry {
 impl Threads {
     /// Finds the ring in `data`. That takes a thread which is running Python code.
     pub fn find(port: Port, memory: &dyn Memory, data: &Range<Address>) -> Option<Self> {
-        search::from_the_end(port, memory, data, |head, [ready, stack_end, prev]| {
+        let as_head = |head: Address, [ready, stack_end, prev]: [u64; 3]| {
             let is_ring = || {
                 ready as u32 == READY_IN_HEAD
                     && stack_end == 0
                     && port.read(memory, Address(prev), 3) == Ok(head.0)
             };
-            let with = |field| Self { port, head, field };
-            is_ring().then(|| FIELDS.map(with).find(|threads| threads.has_shadow_stacks(memory)))
-        })?
+            let leads_to_stacks = |&field: &u64| Self { port, head, field }.has_shadow_stacks(memory);
+            is_ring().then(|| Some((head, { FIELDS }.find(leads_to_stacks)?)))
+        };
+        let (head, field) = search::confirmed(|| search::from_the_end(port, memory, data, as_head)?)?;
+        Some(Self { port, head, field })
     }
 
     fn has_shadow_stacks(self, memory: &dyn Memory) -> bool {

@@ -124,10 +124,12 @@ impl Analysis<'_> {
             state.call();
         }
         self.explore(Quest::Returns, [pc].into_iter(), &state).ok()?;
-        let (target, (blocks, loads)) = (self.target, self.workspace.parts());
+        let (target, memory, (blocks, loads)) = (self.target, &self.memory, self.workspace.parts());
         blocks.ends().find_map(|end| match landing {
             Some(landing) => layouts::before(&end.state, landing, loads),
-            None => super::layout_through(target, None, end, loads).filter(|_| end.role == Role::Return),
+            None => {
+                super::layout_through(target, memory, None, end, loads).filter(|_| end.role == Role::Return)
+            }
         })
     }
 }

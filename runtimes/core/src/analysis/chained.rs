@@ -9,7 +9,7 @@ use super::explore::Quest;
 use super::state::State;
 use super::value::{Loads, Symbol, Value};
 use crate::lift::{Flow, Instruction, Op, Place, TEMPORARY};
-use crate::{Convention, Layout, Pc, PcKind, Reg, Source};
+use crate::{Convention, Layout, Memory, Pc, PcKind, Reg, Source};
 
 /// A subroutine may also leave by dropping its return address and finishing its caller's
 /// frame. Its own return is then within this many instructions of the other.
@@ -46,10 +46,10 @@ impl Analysis<'_> {
         self.workspace.blocks.depth_first = true;
         // Each state holds for some path, however early the search ends.
         let _ = self.run(Quest::WayOut, [pc].into_iter(), state);
-        let (target, (blocks, loads)) = (self.target, self.workspace.parts());
+        let (target, memory, (blocks, loads)) = (self.target, &self.memory, self.workspace.parts());
         let layouts = blocks
             .ends()
-            .filter_map(|end| Some((super::layout_through(target, None, end, loads)?, end.place)));
+            .filter_map(|end| Some((super::layout_through(target, memory, None, end, loads)?, end.place)));
         let (mut layout, end) = layouts.min_by_key(|(layout, _)| match layout.caller_sp {
             Source::Value(_, offset) => offset,
             _ => i32::MAX,
@@ -77,7 +77,7 @@ impl Analysis<'_> {
             Flow::JumpThrough(slot) => {
                 let abi = self.home.abi;
                 self.footprint.insert(slot.0..slot.0.saturating_add(abi.word.into()));
-                self.target.memory.word(abi.arch, slot).ok().map(|address| self.place(address))
+                self.memory.word(abi.arch, slot).ok().map(|address| self.place(address))
             }
             Flow::Call => {
                 let callee = instruction.callee.or_else(|| self.held_in(instruction.callee_in?, state));

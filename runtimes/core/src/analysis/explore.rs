@@ -5,7 +5,7 @@ use super::state::State;
 use super::value::Value;
 use super::{Analysis, published_at};
 use crate::lift::{Flow, Instruction, Op, Place, TEMPORARY, lift};
-use crate::{Address, Code, Convention, Pc, PcKind};
+use crate::{Address, Code, Convention, Error, Memory, Pc, PcKind};
 
 /// What an exploration looks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl Analysis<'_> {
         if self.home.extent.contains(&address) {
             return Some(self.home.clone());
         }
-        Some(self.target.owner(Pc::interrupted(address)).ok()?.code)
+        Some(self.memory.note(self.target.owner(Pc::interrupted(address)))?.code)
     }
 
     fn run_block(
@@ -115,13 +115,20 @@ impl Analysis<'_> {
         }
     }
 
+    /// Data that follows a call may look like a load from where nothing is mapped. So only a
+    /// constant within the code has to be readable.
+    fn literal(&self, code: &Code, address: Address) -> Result<u64, Error> {
+        let memory: &dyn Memory =
+            if code.extent.contains(&address) { &self.memory } else { self.target.memory };
+        memory.word(self.home.abi.arch, address)
+    }
+
     pub(super) fn fetch(&mut self, code: &Code, at: Place) -> Option<Instruction> {
-        let lifted = lift(self.home.abi.arch, self.target.memory, at, &code.extent);
-        let mut instruction = lifted.inspect_err(|error| self.unreadable = Some(*error)).ok()?;
+        let mut instruction = lift(self.home.abi.arch, &self.memory, at, &code.extent).ok()?;
         self.footprint.insert(at.address.0..instruction.next.address.0);
         for op in &mut instruction.ops {
             if let Op::Literal { to, address } = *op
-                && let Ok(value) = self.target.memory.word(self.home.abi.arch, address)
+                && let Ok(value) = self.literal(code, address)
             {
                 *op = Op::Constant { to, value: value.cast_signed() };
                 self.footprint.insert(address.0..address.0.saturating_add(self.home.abi.word.into()));
@@ -214,7 +221,7 @@ impl Analysis<'_> {
             // The table's length is unknown. Its arms share a frame, so the first
             // stands for all.
             Flow::Table(size) => {
-                if let Ok(halfwords) = self.target.memory.unsigned(next.address, size.into()) {
+                if let Ok(halfwords) = self.memory.unsigned(next.address, size.into()) {
                     self.footprint.insert(next.address.0..next.address.0 + u64::from(size));
                     self.jump(
                         quest,
@@ -247,7 +254,7 @@ impl Analysis<'_> {
 
     fn call(&mut self, quest: Quest, next: Place, state: &mut State) -> Result<bool, Exhausted> {
         if quest == Quest::Landmarks
-            && (self.convention.is_none() || published_at(self.target, next).is_some())
+            && (self.convention.is_none() || published_at(self.target, &self.memory, next).is_some())
         {
             // A rule that names a free register vouches that this callee keeps it.
             state
@@ -288,8 +295,7 @@ impl Analysis<'_> {
     /// else may hold a return address.
     fn slot_target(&self, slot: Address) -> Option<Place> {
         let abi = self.home.abi;
-        let Pc { address: target, mode, .. } =
-            abi.return_address(self.target.memory.word(abi.arch, slot).ok()?);
+        let Pc { address: target, mode, .. } = abi.return_address(self.memory.word(abi.arch, slot).ok()?);
         let code = self.code_at(target)?;
         (code.extent.start == target || code.extent == self.home.extent)
             .then_some(Place { address: target, mode })

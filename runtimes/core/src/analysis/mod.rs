@@ -27,7 +27,7 @@ use self::value::Loads;
 use crate::lift::{Op, Place, TEMPORARY};
 use crate::runtime::{Owned, Target};
 use crate::spans::Spans;
-use crate::{Address, Base, Code, Context, Convention, Error, Layout, Pc, PcKind, Rule, Source};
+use crate::{Address, Base, Code, Context, Convention, Error, Layout, Pc, PcKind, Rule, Source, Watched};
 
 /// The addresses of the code that an analysis has read.
 pub(crate) type Footprint = Spans<u64, 8>;
@@ -83,7 +83,8 @@ pub(crate) struct Analysis<'a> {
     /// that never returns.
     literals: ArrayVec<Address, 32>,
     footprint: Footprint,
-    unreadable: Option<Error>,
+    /// Any path may be the one that decides, so a read that fails spoils the whole analysis.
+    memory: Watched<'a>,
 }
 
 impl<'a> Analysis<'a> {
@@ -107,13 +108,13 @@ impl<'a> Analysis<'a> {
             renamed: ArrayVec::new(),
             literals: ArrayVec::new(),
             footprint: Footprint::default(),
-            unreadable: None,
+            memory: Watched::new(target.memory),
         }
     }
 
     /// The code that was read, or the error if some of it could not be.
     pub fn finish(self) -> Result<Footprint, Error> {
-        self.unreadable.map_or(Ok(self.footprint), Err)
+        self.memory.vouch_for(self.footprint)
     }
 
     /// Runs ahead to a return, a tail call or a call site with a published rule.
@@ -182,9 +183,9 @@ impl<'a> Analysis<'a> {
             return None;
         }
         self.explore(quest, [pc].into_iter(), &state).ok()?;
-        let (target, convention, (blocks, loads)) =
-            (self.target, self.convention.as_ref(), self.workspace.parts());
-        Some(blocks.ends().filter_map(move |end| layout_through(target, convention, end, loads)))
+        let (target, memory, convention, (blocks, loads)) =
+            (self.target, &self.memory, self.convention.as_ref(), self.workspace.parts());
+        Some(blocks.ends().filter_map(move |end| layout_through(target, memory, convention, end, loads)))
     }
 
     /// Follows the branches from the code's entries to `pc`.
@@ -207,9 +208,9 @@ impl<'a> Analysis<'a> {
 }
 
 /// The layout that is published for a call which returns to `place`.
-fn published_at(target: Target<'_>, place: Place) -> Option<Layout> {
+fn published_at(target: Target<'_>, memory: &Watched<'_>, place: Place) -> Option<Layout> {
     let pc = Pc { mode: place.mode, ..Pc::returned(place.address) };
-    match target.owner(pc).ok()?.runtime.landmark(target.memory, pc).ok()?? {
+    match memory.note(target.owner(pc).and_then(|owner| owner.runtime.landmark(target.memory, pc)))?? {
         Rule::Layout(layout) => Some(layout),
         _ => None,
     }
@@ -218,6 +219,7 @@ fn published_at(target: Target<'_>, place: Place) -> Option<Layout> {
 /// The layout at the start of the paths that lead to `end`.
 fn layout_through(
     target: Target<'_>,
+    memory: &Watched<'_>,
     convention: Option<&Convention>,
     end: &Block,
     loads: &mut Loads,
@@ -229,7 +231,7 @@ fn layout_through(
         Role::TailCall => abi.entry_layout(),
         Role::Exit if let Convention::Stated(stated) = convention? => stated.exit.clone()?,
         Role::Throw => convention?.throw()?.1.clone(),
-        Role::CallSite => published_at(target, end.place)?,
+        Role::CallSite => published_at(target, memory, end.place)?,
         Role::Exit | Role::Join | Role::Goal => return None,
     };
     layouts::before(&end.state, &there, loads)

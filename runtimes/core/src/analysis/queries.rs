@@ -5,7 +5,7 @@ use super::value::{Loads, Symbol, Value};
 use super::{Analysis, Workspace, layouts};
 use crate::lift::{Flow, Op, Place, lift};
 use crate::runtime::Target;
-use crate::{Abi, Address, Base, Code, Memory, Pc, RegSet, Source};
+use crate::{Abi, Address, Base, Code, Error, Memory, Pc, RegSet, Source, Watched};
 
 /// The caller's stack pointer minus the frame pointer at `pc`, or `None` if
 /// `code` keeps no frame pointer there.
@@ -26,7 +26,15 @@ pub fn frame_pointer_delta(
 
 /// Where the code at `pc` takes a new stack pointer from, if that is what its first
 /// instructions do.
-pub fn stack_switch(abi: &'static Abi, memory: &dyn Memory, pc: Pc) -> Option<Source> {
+///
+/// # Errors
+/// Fails if they are unreadable.
+pub fn stack_switch(abi: &'static Abi, memory: &dyn Memory, pc: Pc) -> Result<Option<Source>, Error> {
+    let memory = Watched::new(memory);
+    memory.vouch_for(new_stack(abi, &memory, pc))
+}
+
+fn new_stack(abi: &'static Abi, memory: &dyn Memory, pc: Pc) -> Option<Source> {
     // With a link register it takes a load and a move.
     const LONGEST: usize = 2;
     let (mut state, mut loads) = (State::initial(abi), Loads::default());

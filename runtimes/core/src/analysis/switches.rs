@@ -38,7 +38,7 @@ struct Outline {
 impl Analysis<'_> {
     /// The rule at `pc`, if that is in a switch or at the base of a coroutine.
     pub fn in_coroutine(&mut self, pc: Pc) -> Option<Result<(Rule, Found), Error>> {
-        let Outline { switch, calls } = outline(self.target.memory, self.home);
+        let Outline { switch, calls } = outline(&self.memory, self.home);
         let Some(Switch { moved, resumes }) = switch else {
             let is_base = self.base(&calls)?.contains(&pc.address);
             return is_base.then_some(Ok((Rule::Outermost, Found::FromEntry)));
@@ -65,7 +65,7 @@ impl Analysis<'_> {
         calls.iter().enumerate().skip(2).find_map(|(index, &(callee, last))| {
             let (_, first) = *calls[..index - 1].iter().find(|(other, _)| *other == callee)?;
             let (_, body) = calls[index - 1];
-            outline(self.target.memory, &self.function_at(callee?.address)?).switch?;
+            outline(&self.memory, &self.function_at(callee?.address)?).switch?;
             let repeats = self.state_at(returned(body), &[Some(returned(last))]).is_some();
             (!repeats && self.can_return(first)? && !self.can_return(body)?)
                 .then_some(body.address..=last.address)
@@ -76,7 +76,7 @@ impl Analysis<'_> {
     fn function_at(&self, entry: Address) -> Option<Code> {
         let entered = |entry| self.code_at(entry).filter(|code| code.is_entry(entry));
         let code = entered(entry)?;
-        let first = sweep(self.target.memory, &code).next()?;
+        let first = sweep(&self.memory, &code).next()?;
         if let Flow::Jump(target) = first.flow { entered(target.address) } else { Some(code) }
     }
 
@@ -91,7 +91,7 @@ impl Analysis<'_> {
         let Some(code) = self.code_at(pc.inside()) else { return false };
         let arguments = RegSet::of(if code.abi.arch == Arch::X86_64 { &[4, 1] } else { &[1, 2] });
         let (mut given, mut copied) = (RegSet(0), None);
-        for instruction in sweep(self.target.memory, &code) {
+        for instruction in sweep(&self.memory, &code) {
             given = arguments.iter().filter(|reg| instruction.writes(*reg)).fold(given, RegSet::with);
             let next = instruction.next.address;
             match instruction.flow {
