@@ -1,5 +1,6 @@
 # Every architecture by every runtime, both ARM targets through cross, every JDK on x86_64
-# and on real arm64 hardware, both Dart SDKs and each PyPy. ci/nightly runs the same jobs locally.
+# and on real arm64 hardware, both Dart SDKs, each PyPy and the fuzz targets.
+# ci/nightly runs the same jobs locally.
 name: Nightly
 on:
   schedule:
@@ -64,6 +65,19 @@ jobs:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
       - run: ci/nightly pypys
+
+  readers:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly readers
+      - if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: failing-inputs
+          path: harness/fuzz/artifacts
 
   native-arm64:
     runs-on: ubuntu-24.04-arm
