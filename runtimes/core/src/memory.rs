@@ -47,7 +47,7 @@ impl<'a> Watched<'a> {
     /// Returns `result`, unless a read has failed.
     ///
     /// # Errors
-    /// Gives the first failure.
+    /// Gives the latest failure.
     pub fn vouch_for<T>(&self, result: T) -> Result<T, Error> {
         self.failure.get().map_or(Ok(result), Err)
     }
@@ -56,19 +56,15 @@ impl<'a> Watched<'a> {
     /// if one of those has failed.
     pub(crate) fn note<T>(&self, answer: Result<T, Error>) -> Option<T> {
         if let Err(error @ Error::Unreadable(_)) = answer {
-            self.fail(error);
+            self.failure.set(Some(error));
         }
         answer.ok()
-    }
-
-    fn fail(&self, error: Error) {
-        self.failure.update(|first| first.or(Some(error)));
     }
 }
 
 impl Memory for Watched<'_> {
     fn read(&self, address: Address, buffer: &mut [u8]) -> Result<(), Error> {
-        self.memory.read(address, buffer).inspect_err(|error| self.fail(*error))
+        self.memory.read(address, buffer).inspect_err(|error| self.failure.set(Some(*error)))
     }
 }
 
