@@ -1,6 +1,6 @@
 # Every architecture by every runtime, both ARM targets through cross, every JDK on x86_64
-# and on real arm64 hardware, both Dart SDKs, each PyPy and the fuzz targets.
-# ci/nightly runs the same jobs locally.
+# and on real arm64 hardware, both Dart SDKs, each PyPy, the peers, random programs and the
+# fuzz targets. ci/nightly runs the same jobs locally.
 name: Nightly
 on:
   schedule:
@@ -65,6 +65,24 @@ jobs:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/prepare
       - run: ci/nightly pypys
+
+  peers:
+    runs-on: ubuntu-24.04
+    # The expectations are of Debian 12's releases.
+    container: rust:1-bookworm
+    timeout-minutes: 300
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly peers
+
+  random:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/prepare
+      - run: ci/nightly random
 
   readers:
     runs-on: ubuntu-24.04
