@@ -163,12 +163,6 @@ impl Merge<'_> {
                 }
                 next_jitted = first_jitted(entries.clone())?;
             }
-            // A call is made with the entry in place. So this shadow stack is another greenlet's, as it
-            // is for a moment after a switch and ahead of a new greenlet.
-            let is_calling = frame.pc.kind == PcKind::Returned && index + 1 < frames.len();
-            if !has_entry && is_calling && self.pypy.block_at(self.memory, frame.pc.inside())?.is_some() {
-                return Ok(ControlFlow::Break(()));
-            }
             // The extent of the last frame is unknown, and so is its place in the order.
             if index + 1 < frames.len() && self.jitted(index, frame.pc, has_entry)?.is_break() {
                 return Ok(ControlFlow::Break(()));
@@ -205,6 +199,11 @@ impl Merge<'_> {
             self.is_in_block = false;
             return Ok(ControlFlow::Continue(()));
         };
+        // A call is made with the entry in place. So this shadow stack is another greenlet's, as it
+        // is for a moment after a switch and ahead of a new greenlet.
+        if !has_entry && pc.kind == PcKind::Returned {
+            return Ok(ControlFlow::Break(()));
+        }
         let (running, mut is_newest, mut has_inlined) =
             (Running::Jitted { frame, block: block.code.start }, true, false);
         let lineage = self.bridges.lineage(codemap, self.memory, &block)?;
