@@ -9,7 +9,7 @@ use framecheck_synth::{DIALECTS, Dialect};
 use framecheck_trace::{Seen, Stepper, step_image};
 
 use crate::build::{Build, HOST_BUILD, cc};
-use crate::support::{Ran, Trials, is_reordered, run, runner};
+use crate::support::{Ran, Trials, is_reordered, is_thorough, run, runner};
 
 pub fn add(trials: &mut Trials) {
     // A runtime's older versions add no kind of instruction to its newest.
@@ -80,7 +80,9 @@ fn stops(image: &Image, stepper: Stepper) -> Vec<Vec<u64>> {
 }
 
 fn agree(dialect: &'static Dialect, other: Stepper) {
-    for file in built_in_cases() {
+    // A cross build emulates both steppers.
+    let step = if runner().is_some() && !is_thorough() { 4 } else { 1 };
+    for file in built_in_cases().into_iter().step_by(step) {
         let case = file.parse().unwrap();
         if dialect.obstacle(&case).is_some() || is_reordered(&file.name) {
             continue;
