@@ -74,7 +74,7 @@ pub(super) fn fork<'a>(
     let cloned =
         unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0usize, 0usize, 0usize, 0usize) };
     match Errno::result(cloned).doing("fork the worker")? {
-        child @ 1.. => Ok(Pid::from_raw(child as i32)),
+        child @ 1.. => Ok(Pid::from_raw(child as libc::pid_t)),
         _ => {
             let failure = set_up(image).and_then(|()| {
                 STATE.store((&raw mut state).cast(), Ordering::SeqCst);
